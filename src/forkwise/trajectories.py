@@ -1,0 +1,138 @@
+"""The values that flow through a step: a Problem becomes a Group of Rollouts, and those become Samples."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Message = dict[str, Any]
+Prompt = str | list[Message]
+Tokens = tuple[int, ...]
+Floats = NDArray[np.floating]
+Indices = NDArray[np.integer]
+Mask = NDArray[np.bool_]
+
+MAIN_POLICY = "policy"
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One row of a data set. Its prompt already holds the system prompt and the instruction."""
+
+    prompt: Prompt
+    answer: Any = None
+    solution: str | None = None
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    """The whole row, for rewards."""
+    origin: str = ""
+    """Where it came from, for messages: "train.jsonl, row 12"."""
+
+    @property
+    def question(self) -> str:
+        """The text of the last user message."""
+        if isinstance(self.prompt, str):
+            return self.prompt
+        return self.prompt[_last_user_turn(self.prompt)]["content"]
+
+
+def with_note(prompt: Prompt, note: str) -> Prompt:
+    """The prompt with a paragraph added to its last user message."""
+    if isinstance(prompt, str):
+        return f"{prompt}\n\n{note}"
+    turn = _last_user_turn(prompt)
+    noted = {**prompt[turn], "content": with_note(prompt[turn]["content"], note)}
+    return [*prompt[:turn], noted, *prompt[turn + 1 :]]
+
+
+def _last_user_turn(messages: list[Message]) -> int:
+    turns = [turn for turn, message in enumerate(messages) if message["role"] == "user"]
+    return turns[-1] if turns else len(messages) - 1
+
+
+@dataclass(frozen=True)
+class Response:
+    """What a verifier sees of a rollout."""
+
+    text: str
+    tokens: Tokens = ()
+    truncated: bool = False
+    in_reasoning: bool = False
+    """The prompt ended inside `<think>`, so the text is reasoning until it closes that tag."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A judgement of one response. Accuracy reads `correct`; advantages read `reward`."""
+
+    correct: bool
+    reward: float | None
+    """None when the grader failed: such a rollout leaves the baseline and gets no gradient."""
+    feedback: str = ""
+    answer: str | None = None
+    """The final answer that was found in the response."""
+    components: Mapping[str, float | None] = field(default_factory=dict)
+    error: str | None = None
+    """Why the grader failed, if it did."""
+
+
+UNGRADED = Verdict(correct=False, reward=None)
+
+
+@dataclass(eq=False)
+class Rollout:
+    """One response, as it was sampled. A fork holds the prefix that it inherited too."""
+
+    prompt: Prompt
+    prompt_tokens: Tokens
+    response: Response
+    logprobs: Floats
+    """The sampler's log-probability of each response token, at its temperature."""
+    written: Mask
+    """Which response tokens the policy wrote, as opposed to an environment."""
+    place: tuple[int | str, ...] = ()
+    """Its place in its problem's tree, which also seeds it."""
+    verdict: Verdict = UNGRADED
+    parent: "Rollout | None" = None
+    fork: int = 0
+    """How many response tokens came from the parent."""
+    notes: dict[str, Any] = field(default_factory=dict)
+    """JSON values that are saved with the rollout, for the report."""
+
+    @property
+    def tokens(self) -> Tokens:
+        return self.response.tokens
+
+    @property
+    def text(self) -> str:
+        return self.response.text
+
+    @property
+    def own(self) -> Mask:
+        """The tokens that were sampled for this rollout, and not inherited or observed."""
+        return self.written & (np.arange(len(self.tokens)) >= self.fork)
+
+
+@dataclass(eq=False)
+class Group:
+    """Rollouts whose rewards are compared with each other."""
+
+    problem: Problem
+    members: list[Rollout]
+    policy: str = MAIN_POLICY
+    """The policy that the members train."""
+    notes: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """All that the learner sees of a rollout. Each array has one entry for each response token."""
+
+    prompt_tokens: Tokens
+    tokens: Tokens
+    logprobs: Floats
+    """From the sampler; NaN where there was none."""
+    advantages: Floats
+    weights: Floats
+    """0 leaves a token out of the loss and of its denominator."""
