@@ -22,6 +22,13 @@ class Task(Settings, ABC):
     solution_columns: ClassVar[Sequence[str]] = ("solution",)
     needs_answer: ClassVar[bool] = True
     """Whether data with neither an answer nor a solution column is refused."""
+    probe_suffix: ClassVar[str] = "\nThe final answer is "
+    """Text that makes a model commit to an answer in the middle of a response, for belief probes."""
+    probe_length: ClassVar[int] = 1
+    """How many tokens after the suffix show what it believes."""
+
+    def check(self) -> None:  # noqa: B027
+        """Raises a UserError if this machine can't run the verifier. It is called before a model loads."""
 
     def generate(self, split: Split) -> Sequence[Mapping[str, Any]] | None:
         """The rows of a task that brings its own."""
