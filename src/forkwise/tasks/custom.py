@@ -1,0 +1,16 @@
+"""The task of a job that brings only reward functions."""
+
+from typing import ClassVar
+
+from forkwise.errors import UserError
+from forkwise.tasks.base import Task
+from forkwise.trajectories import Problem, Response, Verdict
+
+
+class CustomTask(Task):
+    """Has no verifier: the functions in `[reward]` do all the judging."""
+
+    needs_answer: ClassVar[bool] = False
+
+    async def verify(self, problem: Problem, response: Response) -> Verdict:
+        raise UserError("The custom task has no verifier. Its responses are judged by reward.functions.")

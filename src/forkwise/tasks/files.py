@@ -1,0 +1,223 @@
+"""Rows from files, from the Hugging Face Hub and from memory, with every value as it was typed.
+
+Text files bypass the datasets library: it gives each column one inferred type, which turns "025" into 25
+and "NA" into nothing, and it can't say which line is broken.
+"""
+
+import csv
+import glob
+import gzip
+import json
+import re
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from forkwise.errors import UserError, suggest
+
+MAX_TEXT_BYTES = 2**30
+Source = Any
+"""A path, a glob or a Hub name as a string; or a list of dicts, a Dataset or a DatasetDict."""
+Numbered = Iterator[tuple[int, Any]]
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?")
+
+
+@dataclass(frozen=True)
+class Row:
+    """One record. Its number is the line of a JSONL file, the row of a spreadsheet, or its place from 1."""
+
+    source: str
+    number: int
+    values: Mapping[str, Any]
+
+    @property
+    def origin(self) -> str:
+        return f"{self.source}, row {self.number}"
+
+
+def read_rows(
+    source: Source, subset: str | None = None, split: str | None = None, default_split: str = "train"
+) -> Iterator[Row]:
+    """The rows of one source. With no `split`, a data set gives its only split, or else `default_split`."""
+    name = describe(source)
+    if has_splits(source):
+        splits = _load_splits(source, subset) if isinstance(source, str) else source
+        split = split or (next(iter(splits)) if len(splits) == 1 else default_split)
+        if split not in splits:
+            raise UserError(f"{name} has no split '{split}'. {suggest(split, splits)}")
+        yield from number_rows(f"{name} ({split})", splits[split])
+    elif isinstance(source, str):
+        for path in _matching_files(source):
+            yield from _checked(str(path), _read_file(path))
+    else:
+        yield from number_rows(name, source)
+
+
+def number_rows(name: str, records: Iterable[Any]) -> Iterator[Row]:
+    """Records that are already in memory, as rows."""
+    return _checked(name, enumerate(records, start=1))
+
+
+def describe(source: Source) -> str:
+    """How messages and a run's config name a source."""
+    if isinstance(source, str):
+        return source
+    count = sum(map(len, source.values())) if isinstance(source, Mapping) else len(source)
+    return f"<{count} rows in memory>"
+
+
+def has_splits(source: Source) -> bool:
+    """Whether a source is a Hub name, a DatasetDict, or a folder that holds a saved DatasetDict."""
+    if not isinstance(source, str):
+        return isinstance(source, Mapping)
+    path = Path(source).expanduser()
+    if path.exists():
+        return any((path / marker).exists() for marker in ("dataset_dict.json", "state.json"))
+    return bool(_HUB_NAME.fullmatch(source)) and _format(path) not in _READERS
+
+
+def _checked(name: str, records: Numbered) -> Iterator[Row]:
+    number = 0
+    for number, record in records:
+        if not isinstance(record, Mapping):
+            raise UserError(f"{name}, row {number}: expected an object with named fields, not {record!r:.60}")
+        yield Row(name, number, record)
+    if not number:
+        raise UserError(f"{name} has no rows.")
+
+
+def _load_splits(source: str, subset: str | None) -> Mapping[str, Any]:
+    import datasets
+
+    folder = Path(source).expanduser()
+    name, _, own_subset = source.partition(":")
+    try:
+        if not folder.exists():
+            return datasets.load_dataset(name, own_subset or subset)
+        saved = datasets.load_from_disk(folder)
+    except Exception as error:  # The library raises a dozen unrelated types.
+        raise UserError(f"{source} is no file, and doesn't load as a data set: {error}") from error
+    return saved if isinstance(saved, Mapping) else {"train": saved}
+
+
+def _matching_files(source: str) -> list[Path]:
+    path = Path(source).expanduser()
+    if path.is_dir():
+        raise UserError(f"{source} is a folder. Name its files with a pattern, such as '{path}/*.jsonl'.")
+    matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    if not matches and source.endswith(" in memory>"):
+        raise UserError(f"This job's data, {source}, came from Python. Pass it again.")
+    if not matches:
+        raise UserError(f"No file matches {source}. A data set on the Hub is written as owner/name.")
+    return matches
+
+
+def _format(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _read_file(path: Path) -> Numbered:
+    if _format(path) not in _READERS:
+        raise UserError(f"Can't tell the format of {path}. Save it as one of: {', '.join(_READERS)}.")
+    try:
+        yield from _READERS[_format(path)](path)
+    except (OSError, EOFError, ValueError, RecursionError, zlib.error) as error:
+        raise UserError(f"Can't read {path}: {error}") from error
+
+
+def _read_lines(path: Path) -> list[str]:
+    too_large = UserError(
+        f"{path} holds over {MAX_TEXT_BYTES // 2**20} MiB of text. Split it, or save it as Parquet."
+    )
+    if path.stat().st_size > MAX_TEXT_BYTES:
+        raise too_large
+    with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as stream:
+        content = stream.read(MAX_TEXT_BYTES + 1)
+    if len(content) > MAX_TEXT_BYTES:
+        raise too_large
+    lines = []
+    for number, line in enumerate(content.splitlines(), start=1):
+        try:
+            lines.append(line.decode("utf-8-sig") + "\n")
+        except UnicodeDecodeError as error:
+            raise UserError(f"{path}, line {number}: the text is not UTF-8. Save it as UTF-8.") from error
+    return lines
+
+
+def _read_json(path: Path) -> Numbered:
+    """Both layouts go by both suffixes: `Dataset.to_json` writes lines to a .json file."""
+    lines = _read_lines(path)
+    if _first_text(lines).startswith("["):
+        yield from enumerate(_parse_json("".join(lines), path, first_line=1), start=1)
+        return
+    for number, line in enumerate(lines, start=1):
+        if line.strip():
+            yield number, _parse_json(line.rstrip(), path, first_line=number)
+
+
+def _parse_json(text: str, path: Path, first_line: int) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise UserError(
+            f"{path}, line {first_line + error.lineno - 1}, column {error.colno}: broken JSON ({error.msg}). "
+            "The file must hold one object on each line, or one list of objects."
+        ) from error
+
+
+def _read_table(path: Path) -> Numbered:
+    records = _read_cells(path)
+    header_row, header = next(records, (0, []))
+    names = [name.strip() for name in header]
+    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise UserError(f"{path}, row {header_row}: the header names {repeated[0]!r} more than once.")
+    for number, cells in records:
+        if len(cells) != len(names):
+            raise UserError(
+                f"{path}, row {number} has {len(cells)} cells, but the header (row {header_row}) has "
+                f"{len(names)}. Remove any title or note around the table, and put quotes around a cell "
+                "that holds the separator."
+            )
+        if cells != header:  # Files that were joined repeat it.
+            yield number, {name: cell for name, cell in zip(names, cells, strict=True) if name}
+
+
+def _read_cells(path: Path) -> Iterator[tuple[int, list[str]]]:
+    lines = _read_lines(path)
+    separator = "\t" if _format(path) == ".tsv" else max(",;\t", key=_first_text(lines).count)
+    csv.field_size_limit(MAX_TEXT_BYTES)
+    number = 0
+    try:
+        for number, cells in enumerate(csv.reader(lines, delimiter=separator, strict=True), start=1):
+            if any(cell.strip() for cell in cells):
+                yield number, cells
+    except csv.Error as error:
+        raise UserError(
+            f"{path}, row {number + 1}: a quote is misplaced or never closed ({error})."
+        ) from error
+
+
+def _first_text(lines: list[str]) -> str:
+    return next(filter(None, map(str.strip, lines)), "")
+
+
+def _read_parquet(path: Path) -> Numbered:
+    from pyarrow.parquet import ParquetFile
+
+    with ParquetFile(path) as file:
+        batches = file.iter_batches(batch_size=1024)
+        yield from enumerate((record for batch in batches for record in batch.to_pylist()), start=1)
+
+
+_READERS = {
+    ".jsonl": _read_json,
+    ".ndjson": _read_json,
+    ".json": _read_json,
+    ".csv": _read_table,
+    ".tsv": _read_table,
+    ".parquet": _read_parquet,
+}
