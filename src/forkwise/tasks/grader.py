@@ -13,7 +13,7 @@ from forkwise.scheduling import gather, working
 from forkwise.settings import Settings
 from forkwise.tasks.base import Task
 from forkwise.tasks.custom import CustomTask
-from forkwise.tasks.rewards import Components, Reward, blaming, finite_or_none
+from forkwise.tasks.rewards import Components, Reward, Term, blaming, finite_or_none
 from forkwise.trajectories import UNGRADED, Problem, Response, Verdict
 
 TASK = "task"
@@ -103,11 +103,13 @@ class Grader:
         terms = await gather(reward.score(problem, response) for reward in self._single)
         for term in terms:
             components |= term.components
+        parts: list[Verdict | Term] = [verdict, *terms]
         return replace(
             verdict,
             components=components,
-            feedback="\n".join(part.feedback for part in (verdict, *terms) if part.feedback),
-            answer=next((part.answer for part in (verdict, *terms) if part.answer is not None), None),
+            feedback="\n".join(part.feedback for part in parts if part.feedback),
+            answer=next((part.answer for part in parts if part.answer is not None), None),
+            error=next((part.error for part in parts if part.error), None),
         )
 
     def _reopen(self, verdict: Verdict) -> Verdict:
@@ -123,17 +125,19 @@ class Grader:
             for name, weight in self._weights.items()
             if weight and (score := components[name]) is not None
         ]
-        if TASK in self._weights and components[TASK] is None:
-            reward, error = None, verdict.error or "the task's verifier gave no score"
-        else:
-            reward, error = (math.fsum(scores), None) if scores else (None, "no reward function gave a score")
+        failed = not scores or components.get(TASK, 0.0) is None
+        reward = None if failed else math.fsum(scores)
+        error = (verdict.error or "no score was given") if failed else None
         correct = verdict.correct if self._decider == TASK else self._is_correct(problem, components)
         feedback = verdict.feedback or _state(correct, reward)
         return Verdict(correct, reward, feedback, verdict.answer, components, error)
 
     def _is_correct(self, problem: Problem, components: Components) -> bool:
         name = self._decider
-        found = [key for key in (f"{name}/correct", f"{name}/acc", name) if key in components][:1]
+        # What a TRL function logs may be a mean over its group, so there only the score speaks.
+        is_single = any(reward.name == name for reward in self._single)
+        best_first = (f"{name}/correct", f"{name}/acc", name) if is_single else (name,)
+        found = [key for key in best_first if key in components][:1]
         found = found or [key for key in components if key.endswith(f"/{name}")]
         if len(found) > 1:
             raise UserError(f"reward.correct = '{name}' could mean {' or '.join(found)}. Write one in full.")

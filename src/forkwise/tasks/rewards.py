@@ -6,7 +6,7 @@ import inspect
 import math
 import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import PlainSerializer, model_validator
@@ -26,9 +26,10 @@ Components = dict[str, float | None]
 class Term:
     """What one function says of one response: its score under its name, and the rest under `name/key`."""
 
-    components: Components = field(default_factory=dict)
+    components: Components
     feedback: str = ""
     answer: str | None = None
+    error: str | None = None
 
 
 class Reward(Settings):
@@ -69,8 +70,8 @@ class Reward(Settings):
         else:
             result = await self._call(problem, response, problem)
         if isinstance(result, Verdict):
-            extras = {**result.components, "correct": result.correct}
-            return Term(self._components(problem, result.reward, extras), result.feedback, result.answer)
+            found = self._components(problem, result.reward, {**result.components, "correct": result.correct})
+            return Term(found, result.feedback, result.answer, result.error)
         if not isinstance(result, Mapping):
             return Term(self._components(problem, result, {}))
         if "score" not in result:
