@@ -11,7 +11,8 @@ SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**
 
 _NUMBER = rf"""
     (?:(?<![\w)])[-\u2212])? (?:\\?\$)?
-    (?: \\[dt]?frac\{{-?\d+\}}\{{\d+\}} | (?<![A-Za-z\d^])(?<!\^\{{)(?<!\w\.) (?:\d+[ ](?=\d+/\d))? {DECIMAL} )
+    (?: \\[dt]?frac\{{-?\d+\}}\{{\d+\}}
+      | (?<![A-Za-z\d^])(?<!\^\{{)(?<!\w\.) (?:\d+[ ](?=\d+/\d))? {DECIMAL} )
     (?: [eE][-+]?\d+ | /\d+ | (?:[ ]?(?:\\times|[*x\u00d7])[ ]?10)? \^\{{?-?\d+\}}? )?
     (?: \\?% | [ ](?:{"|".join(SCALES)})\b )?
 """
@@ -24,9 +25,9 @@ _VALUE = re.compile(rf"(?P<formula>{_FORMULA}) | {_NUMBER}", re.VERBOSE)
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)\s*(?:\{|(?<=\s)(?P<bare>[^\s${}]+))")
 _BRACE = re.compile(r"\\.|[{}]")
 _HASHES = re.compile(r"####[ \t]*(?:([-$\d.,/]+)[ \t\r]*$|([^\s#][^\n#]*+)\s*\Z)", re.MULTILINE)
-_ANNOUNCEMENT = re.compile(r"\banswer(?:\s+is\b|\**\s*:)[\s:*]*", re.IGNORECASE)
-_SENTENCE_END = re.compile(r"[.?](?:\s|$)|\n")
-_EXPLANATION = re.compile(r"\s\(?(?:because|since|which|as|so|not)\s|\s\((?=[a-z]{2})")
+_ANNOUNCEMENT = re.compile(r"(?i)\banswer(?:\s+is\b(?! (?:correct|incorrect|right|wrong)\b)|\**\s*:)[\s:*]*")
+_SENTENCE_END = re.compile(r"[.?!](?:\s|$)|\n")
+_EXPLANATION = re.compile(r"\s\(?(?:because|since|which|as|so|not)\s|\s\((?=[^)\\]*[a-z]{2})")
 _WORD = re.compile(r"(?<![\\A-Za-z{])(?!sqrt|pi\b|sin\b|cos\b|tan\b|log\b|ln\b)[A-Za-z]{2,}")
 _JOINT = re.compile(r"(?:[ $,;]|\\[,()]|\\q?quad|\\text\{|\}|\band\b)*")
 _DENIAL = re.compile(r"(?:\bnot|n't)(?: be| equal(?: to)?)?[ *]*$")
@@ -43,13 +44,7 @@ def marked_answer(text: str) -> str | None:
     _, opened, inside = text.rpartition("</answer>")[0].rpartition("<answer>")
     if opened:
         return _boxed(inside) or _announced(inside) or _stated(inside) or inside.strip() or None
-    return _boxed(text) or after_hashes(text) or _announced(text)
-
-
-def after_hashes(text: str) -> str | None:
-    """GSM8K's mark. It is a Markdown heading unless it ends the text or holds only a number."""
-    marks = _HASHES.findall(text)
-    return _stated(re.split(_ANNOUNCEMENT, "".join(marks[-1]))[-1]) if marks else None
+    return _boxed(text) or _after_hashes(text) or _announced(text)
 
 
 def last_number(text: str) -> str | None:
@@ -85,27 +80,29 @@ def _closing_braces(text: str) -> dict[int, int]:
     return closing
 
 
+def _after_hashes(text: str) -> str | None:
+    """GSM8K's mark. It is a Markdown heading unless it ends the text or holds only a number."""
+    marks = _HASHES.findall(text)
+    return _stated(_ANNOUNCEMENT.split("".join(marks[-1]))[-1]) if marks else None
+
+
 def _announced(text: str) -> str | None:
     passages = _ANNOUNCEMENT.split(text)[1:]
-    answers = [answer for passage in passages if (answer := _stated(passage))]
-    # A later "so the answer is correct" does not replace a number.
-    numeric = [answer for answer in answers if not answer.isalpha() or len(answer) == 1]
-    return (numeric or answers)[-1] if answers else None
+    return next(filter(None, map(_stated, reversed(passages))), None)
 
 
 def _stated(passage: str) -> str | None:
-    """The answer that a passage opens with: a formula, a single word, or its first clause's last number."""
-    passage = passage.strip()[:MAX_ANSWER_CHARS]
+    """The answer that a passage opens with: a formula, a single word, or a number in its first clause."""
+    passage = re.sub(r"\*\*|`", "", passage.strip()[:MAX_ANSWER_CHARS])
     opening = _VALUE.match(passage)
     end = _SENTENCE_END.search(passage, opening.end() if opening else 0)
-    sentence = passage[: end.start() if end else None].replace("**", "")
-    clause = _EXPLANATION.split(sentence)[0].strip(" ,;:!" if "," in sentence else " :")
+    clause = _EXPLANATION.split(passage[: end.start() if end else None])[0].strip().rstrip(",;:")
     if opening and opening["formula"] and len(_VALUE.findall(clause)) == 1:
         return _bare(opening)
     if not _WORD.search(clause) or clause.isalpha():
         return clause or None
-    if opening and " or " not in clause and " and " not in clause and "=" not in clause:
-        return last_number(clause[: opening.end()] if _WORD.match(clause, opening.end() + 1) else clause)
+    if opening and _WORD.match(clause, opening.end() + 1) and not re.search(" or | and |=", clause):
+        return _bare(opening)
     return last_number(clause)
 
 

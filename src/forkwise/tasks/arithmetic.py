@@ -56,8 +56,8 @@ class ArithmeticTask(MathTask):
         rows = list(itertools.islice(filter(None, in_turns), size))
         if len(rows) < size:
             logger.warning(
-                f"task.{split}_size is {size}, but only {len(rows)} such problems exist, and each is used once. "
-                "Raise task.digits or task.depth for more."
+                f"task.{split}_size is {size}, but only {len(rows)} such problems exist. "
+                "Each is used once. Raise task.digits or task.depth for more."
             )
         return rows
 

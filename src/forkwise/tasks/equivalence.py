@@ -2,8 +2,9 @@
 
 import logging
 import re
+from dataclasses import replace
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 from forkwise.tasks.answers import DECIMAL, MAX_ANSWER_CHARS, SCALES
 
@@ -37,18 +38,32 @@ _REWRITES = [
     (r"^ +|[. ]+$", ""),
 ]
 _TEXT = r"\\(?:text|textrm|mbox|mathrm)\ *\{"
+_UNIT = rf"""
+    (?: \ *\^\{{?\\circ\}}?
+      | (?:\ *{_TEXT}(?![ie]\}})[A-Za-z ./]+\}} | \ (?:[A-Za-z]{{3,}}|[cmk]?[mg]|ft|lb|oz|m[lL]))
+        (?:\^\{{?-?\d\}}?)? )
+"""
 _PLAIN_NUMBER = re.compile(
     rf"""
     (?P<sign>[-+])?\ *
     (?: (?P<whole>\d+)?\ *\\frac\{{(?P<top>-?\d+)\}}\{{(?P<bottom>\d+)\}}
       | (?:(?P<mixed>\d+)\ (?=\d+/))? (?P<decimal>{DECIMAL})\.? (?:\ */\ *(?P<divisor>\d+))? )
     (?: (?:[eE]|\ *(?:\\times|\\cdot|[*x])\ *10\^\{{?) (?P<exponent>[-+]?\d{{1,3}}) \}}? )?
-    (?P<unit> \ *\\?% | \ *\^\{{?\\circ\}}?
-      | (?:\ *{_TEXT}(?![ie]\}})[A-Za-z ./]+\}}(?:\^\{{?-?\d\}}?)? | \ [A-Za-z]{{3,}})* )
+    (?P<unit> \ *\\?% | {_UNIT}* )
     """,
     re.VERBOSE,
 )
+_TRAILING_UNITS = re.compile(rf"(?:(?<=[\d}})])|(?<=\\pi)){_UNIT}+$", re.VERBOSE)
+_SEPARATOR = re.compile(rf", |,(?=[A-Za-z])|(?:{_TEXT})? *\b(?:or|and)\b *\}}?")
+_OPERATOR = r"(?:[-+*]|\\times|\\cdot|\\div)"
+_UNWORKED = re.compile(rf"(?=.*[\d)}}] *{_OPERATOR})(?:{_OPERATOR}|[\d.,/(){{}} ]|\\frac|\\left|\\right)+")
 _WORDS = re.compile(rf"(?:{_TEXT})? *\(?([^\W\d_]+(?:[ '][^\W\d_]+)*)\)? *\}}?")
+
+
+class _Number(NamedTuple):
+    written: Fraction
+    value: Fraction
+    """A hundredth of what is written, for a percentage."""
 
 
 def compare_plainly(answer: str, reference: str) -> bool | None:
@@ -64,10 +79,9 @@ def compare_plainly(answer: str, reference: str) -> bool | None:
         return None
     if answer_words:
         return False
-    guesses = [_plain_number(guess.rpartition("=")[2].strip()) for guess in answer.split(", ")]
-    if None in guesses:
-        return None
-    return all(guess and _same_number(guess, expected) for guess in guesses)
+    guesses = [guess.rpartition("=")[2].strip() for guess in _SEPARATOR.split(answer) if guess.strip()]
+    outcomes = {_equals_number(guess, expected) for guess in guesses}
+    return None if None in outcomes and False not in outcomes else outcomes == {True}
 
 
 def compare_symbolically(answer: str, reference: str) -> bool:
@@ -77,9 +91,12 @@ def compare_symbolically(answer: str, reference: str) -> bool:
     expected, given = _parse(reference), _parse(answer)
     if expected is None:
         raise ValueError(f"the reference answer {reference!r} can't be read")
-    if given is None or not verify(expected, given, timeout_seconds=None):
+    if given is None:
         return False
-    return _close_if_numbers(given, expected)
+    return given == expected or (
+        verify(expected, given, allow_set_relation_comp=True, timeout_seconds=None, raise_on_error=True)
+        and _close_if_numbers(given, expected)
+    )
 
 
 def load_math_verify() -> None:
@@ -95,8 +112,7 @@ def _normalize(answer: str) -> str:
     return answer
 
 
-def _plain_number(text: str) -> tuple[Fraction, bool] | None:
-    """A number's exact value, and whether it is a percentage."""
+def _plain_number(text: str) -> _Number | None:
     parts = _PLAIN_NUMBER.fullmatch(text[1:-1] if text[:1] + text[-1:] == "()" and "," not in text else text)
     if not parts or not (divisor := int(parts["bottom"] or parts["divisor"] or 1)):
         return None
@@ -105,23 +121,31 @@ def _plain_number(text: str) -> tuple[Fraction, bool] | None:
     value *= Fraction(10) ** int(parts["exponent"] or 0)
     for word in re.findall("[a-z]+", parts["unit"].lower()):
         value *= SCALES.get(word, 1)
-    return -value if parts["sign"] == "-" else value, "%" in parts["unit"] or "percent" in parts["unit"]
+    value *= -1 if parts["sign"] == "-" else 1
+    return _Number(value, value / 100 if re.search("%|percent", parts["unit"]) else value)
 
 
-def _same_number(first: tuple[Fraction, bool], second: tuple[Fraction, bool]) -> bool:
-    """35% equals both 35 and 0.35, since references write it either way."""
-    (plain, plain_is_percent), (other, other_is_percent) = sorted([first, second], key=lambda n: n[1])
-    return plain == other or (plain_is_percent != other_is_percent and plain == other / 100)
+def _equals_number(text: str, expected: _Number) -> bool | None:
+    given = _plain_number(text)
+    if given is None:
+        # Otherwise a model would be paid for repeating the question: "The answer is 23 + 45."
+        return False if _UNWORKED.fullmatch(text) else None
+    # 35% equals both 35 and 0.35, since references write it either way.
+    return given.written == expected.written or given.value == expected.value
 
 
 def _parse(answer: str) -> Any:
     from math_verify import LatexExtractionConfig, parse
 
-    latex = re.sub(r"(?<=\d)[eE]([-+]?\d+)$", r"\\times 10^{\1}", _normalize(answer))
+    config = LatexExtractionConfig(boxed_match_priority=0)
+    # Its own list of units holds letters such as t and h, and would make 2t equal 2.
+    config = replace(config, normalization_config=replace(config.normalization_config, units=False))
+    latex = _TRAILING_UNITS.sub("", _normalize(answer))
+    latex = re.sub(r"(?<=\d)[eE]([-+]?\d+)$", r"\\times 10^{\1}", latex)
     # Bare LaTeX is parsed badly, and without first_match a formula that fails is searched for a part.
     parsed = parse(
         rf"\boxed{{{latex}}}",
-        [LatexExtractionConfig(boxed_match_priority=0)],
+        [config],
         fallback_mode="no_fallback",
         extraction_mode="first_match",
         parsing_timeout=None,
@@ -131,7 +155,7 @@ def _parse(answer: str) -> Any:
 
 def _close_if_numbers(first: Any, second: Any) -> bool:
     """math-verify rounds to six places, which makes all tiny values equal: require relative agreement too."""
-    if not all(getattr(value, "is_number", False) for value in (first, second)) or first == second:
+    if not all(getattr(value, "is_number", False) for value in (first, second)):
         return True
     first, second = first.doit().evalf(30, chop=False), second.doit().evalf(30, chop=False)
     if not (first.is_Float and second.is_Float):
