@@ -1,0 +1,214 @@
+"""Runs a function of the `guest` package in a fresh Python process, under limits and inside bubblewrap."""
+
+import contextlib
+import functools
+import marshal
+import os
+import resource
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from forkwise.tasks.code.guest import READY
+
+_GUEST = Path(__file__).resolve().parent / "guest"
+_PYTHON = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
+_ENVIRONMENT = {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "MALLOC_ARENA_MAX": "1"}
+_MEGABYTE = 2**20
+_STARTUP_SECONDS = 60
+_CLOCK_FACTOR = 3
+"""The limit is on processor time, which a busy machine doesn't change. The clock stops those that wait."""
+
+
+class SandboxError(Exception):
+    """The grader failed, through no fault of the program."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: int
+    stdout: str
+    stderr: str
+    breach: str | None
+    """The limit that the process broke, in words."""
+
+
+@dataclass(frozen=True)
+class Sandbox:
+    isolated: bool
+    seconds: float
+    memory_mb: int
+    processes: int
+    files_mb: int
+    output_mb: int
+
+    @contextlib.contextmanager
+    def start(
+        self,
+        entry: Callable[..., None],
+        arguments: Mapping[str, Any],
+        stdin: str = "",
+        link: socket.socket | None = None,
+    ) -> Iterator["Process"]:
+        """Starts `entry(**arguments)`, which also takes over `link`. No process outlives the block."""
+        with contextlib.ExitStack() as stack:
+            user = _spare_user() if self.isolated else None
+            linked = {"link": link.fileno()} if link else {}
+            job = marshal.dumps(({**arguments, **linked}, self._limits(), self.seconds, user))
+            # Files, unlike pipes, need no pumping, and can be measured, mapped and opened again by name.
+            contents = (job, stdin.encode(errors="replace"), b"", b"")
+            job_file, source, stdout, stderr = (stack.enter_context(_file(data)) for data in contents)
+            control, theirs = map(stack.enter_context, socket.socketpair())
+            for end in filter(None, (theirs, link)):
+                end.setblocking(True)  # Whatever `socket.setdefaulttimeout` was told.
+            module = entry.__module__.rpartition(".")[2]
+            boot = (
+                f"import sys; sys.path.insert(0, {'/' if self.isolated else str(_GUEST.parent)!r}); "
+                f"from guest import boot, {module}; "
+                f"boot.main({module}.{entry.__name__}, {job_file.fileno()}, {theirs.fileno()})"
+            )
+            popen = subprocess.Popen(
+                [*(self._bubblewrap(user) if self.isolated else []), _PYTHON, "-SPB", "-c", boot],
+                stdin=source,
+                stdout=stdout,
+                stderr=stderr,
+                pass_fds=[job_file.fileno(), theirs.fileno(), *linked.values()],
+                cwd="/" if self.isolated else stack.enter_context(tempfile.TemporaryDirectory()),
+                env=_ENVIRONMENT,
+                start_new_session=True,
+            )
+            theirs.close()
+            if link:
+                link.close()
+            process = Process(self, popen, control, stdout, stderr)
+            stack.callback(process.end)
+            process.await_start()
+            yield process
+
+    def _limits(self) -> dict[int, int]:
+        limits = {
+            resource.RLIMIT_AS: self.memory_mb * _MEGABYTE,
+            resource.RLIMIT_FSIZE: max(self.files_mb, self.output_mb) * _MEGABYTE + 1,
+            resource.RLIMIT_NOFILE: 64,
+            resource.RLIMIT_CORE: 0,
+        }
+        # Outside a sandbox the kernel would count all of the user's processes.
+        return limits | {resource.RLIMIT_NPROC: self.processes} if self.isolated else limits
+
+    def _bubblewrap(self, user: int | None) -> list[str]:
+        program = shutil.which("bwrap")
+        if program is None:
+            raise SandboxError("bwrap is not on the PATH")
+        command = [program, "--die-with-parent", "--new-session", "--as-pid-1", "--cap-drop", "ALL"]
+        command += ["--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts"]
+        command += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"] if user else ["--unshare-user"]
+        command += [*_python_mounts(), "--ro-bind", str(_GUEST), "/guest", "--proc", "/proc", "--dev", "/dev"]
+        for folder in ("/tmp", "/dev/shm"):
+            command += ["--dir", folder]
+            if _can_limit_folders(program):
+                command += ["--perms", "1777", "--size", str(self.files_mb * _MEGABYTE), "--tmpfs", folder]
+        return [*command, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/tmp"]
+
+
+@dataclass
+class Process:
+    """A running job. Its time counts from when it is ready, so a slow start costs it nothing."""
+
+    sandbox: Sandbox
+    popen: subprocess.Popen[bytes]
+    control: socket.socket
+    stdout: IO[bytes]
+    stderr: IO[bytes]
+    deadline: float = 0
+
+    def await_start(self) -> None:
+        if self._receive(len(READY), _STARTUP_SECONDS) != READY:
+            self.end()
+            raise SandboxError(self._read(self.stderr).strip()[-500:] or "the sandbox did not start")
+        self.deadline = time.monotonic() + _CLOCK_FACTOR * self.sandbox.seconds
+
+    def wait(self) -> Outcome:
+        """Waits until the job ends or its time is up."""
+        report = self._receive(8, max(self.deadline - time.monotonic(), 0.1))
+        self.end()
+        status = int(report) if report and report.removeprefix(b"-").isdigit() else -signal.SIGKILL
+        written = sum(os.fstat(file.fileno()).st_size for file in (self.stdout, self.stderr))
+        breach = None
+        if written > self.sandbox.output_mb * _MEGABYTE:
+            breach = f"printed more than {self.sandbox.output_mb} MB"
+        elif report is None or status == -signal.SIGPROF:
+            breach = f"ran past the time limit of {self.sandbox.seconds:g} s"
+        elif status == -signal.SIGXFSZ:
+            breach = f"wrote a file of more than {self.sandbox.files_mb} MB"
+        return Outcome(status, self._read(self.stdout), self._read(self.stderr), breach)
+
+    def end(self) -> None:
+        self.control.close()  # Dismisses the first process, and bubblewrap returns once all others are gone.
+        try:
+            self.popen.wait(5)
+        except subprocess.TimeoutExpired:
+            os.killpg(self.popen.pid, signal.SIGKILL)
+            self.popen.wait()
+
+    def _receive(self, size: int, seconds: float) -> bytes | None:
+        self.control.settimeout(seconds)
+        try:
+            return self.control.recv(size)
+        except TimeoutError:
+            return None
+
+    def _read(self, file: IO[bytes]) -> str:
+        file.seek(0)
+        return file.read(self.sandbox.output_mb * _MEGABYTE).decode(errors="replace")
+
+
+@contextlib.contextmanager
+def _file(content: bytes) -> Iterator[IO[bytes]]:
+    with tempfile.TemporaryFile() as file:
+        os.fchmod(file.fileno(), 0o666)  # It has no name, but another user may open it as /dev/stdin.
+        file.write(content)
+        file.seek(0)
+        yield file
+
+
+def _spare_user() -> int | None:
+    """The kernel doesn't limit root's processes, so each of root's workers lends its jobs an unused id."""
+    if os.geteuid() != 0 or Path("/proc/self/uid_map").read_text().split() != ["0", "0", str(2**32 - 1)]:
+        return None
+    return 2**30 + threading.get_native_id()
+
+
+@functools.cache
+def _python_mounts() -> list[str]:
+    """The interpreter and shared libraries. Installed packages are hidden: some ship benchmarks' answers."""
+    prefixes = {
+        Path("/"),
+        Path("/usr"),
+        Path(sys.base_prefix).resolve(),
+        Path(sys.base_exec_prefix).resolve(),
+    }
+    libraries = sorted(prefix / name for prefix in prefixes for name in ("lib", "lib64"))
+    mounts = []
+    for path in (*libraries, Path(_PYTHON), Path("/etc/ld.so.cache")):
+        # Without --dir, the folders above would be closed to all but their owner.
+        mounts += ["--dir", str(path.parent), "--ro-bind-try", str(path), str(path)]
+    for library in libraries:
+        for packages in library.glob("python3*/*-packages"):
+            if not packages.is_symlink():
+                mounts += ["--tmpfs", str(packages), "--remount-ro", str(packages)]
+    return mounts
+
+
+@functools.cache
+def _can_limit_folders(program: str) -> bool:
+    """An old bubblewrap can't bound a folder's size, and its programs then get none to write in."""
+    return b"--size" in subprocess.run([program, "--help"], capture_output=True).stdout

@@ -1,0 +1,156 @@
+"""The code task: its settings, its prompts and its verdicts."""
+
+import asyncio
+import functools
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
+
+from forkwise.errors import UserError
+from forkwise.scheduling import working
+from forkwise.tasks.answers import after_reasoning
+from forkwise.tasks.base import Task
+from forkwise.tasks.code.assertions import Assertions
+from forkwise.tasks.code.extraction import defines, extract_program, fenced
+from forkwise.tasks.code.grading import Results, excerpt, run_assertions, run_case
+from forkwise.tasks.code.sandbox import Sandbox, SandboxError
+from forkwise.tasks.code.suites import Cases, read_suite
+from forkwise.trajectories import Problem, Prompt, Response, Verdict, with_note
+
+_FAILURES_SHOWN = 3
+
+
+class CodeTask(Task):
+    """Pays for a Python program that passes the problem's tests."""
+
+    instruction: str | None = "Answer with the complete Python code, in one fenced block."
+    """A paragraph that is added to each problem's last user message."""
+    scoring: Literal["all", "fraction"] = "all"
+    """`all` pays 1 when every test passes, and else 0; `fraction` pays the share that passed."""
+    timeout: float = Field(6.0, gt=0, le=3600)
+    """Seconds of processor time for all of a problem's assertions, or for each of its inputs."""
+    memory_mb: int = Field(1024, ge=64, le=2**20)
+    """The address space of each of a program's processes."""
+    processes: int = Field(8, ge=2, le=4096)
+    """How many processes and threads a program's sandbox may hold."""
+    files_mb: int = Field(16, ge=1, le=2**20)
+    """Room for files in a program's working folder."""
+    output_mb: int = Field(16, ge=1, le=1024)
+    """How much a program may print in one run."""
+    workers: int | None = Field(None, ge=1, le=1024)
+    """How many programs run at once. By default, one for each processor."""
+    sandbox: Literal["bubblewrap", "none"] = "bubblewrap"
+    """With `none`, the model's programs can read, change and send whatever you can."""
+
+    prompt_columns: ClassVar[Sequence[str]] = (*Task.prompt_columns, "text", "description")
+    answer_columns: ClassVar[Sequence[str]] = (
+        *("test_list", "tests", "test", "test_cases", "input_output"),
+        *("reward_model.ground_truth", "ground_truth"),
+    )
+    solution_columns: ClassVar[Sequence[str]] = ("canonical_solution", "code", "solution")
+    probe_suffix: ClassVar[str] = "\nThe final program is:\n```python\n"
+    probe_length: ClassVar[int] = 16
+
+    def check(self) -> None:
+        try:
+            trial = run_case(self._sandbox, "print(input())", "ready", "ready")
+            if trial.failures:
+                raise UserError(f"No program can run within the task's limits. {trial.failures[0]}.")
+        except (SandboxError, OSError) as error:
+            if self.sandbox == "none":
+                raise UserError(f"Can't start Python for the model's programs: {error}") from error
+            raise UserError(
+                f"The code task needs a working sandbox: {excerpt(str(error))}\n"
+                "Install bubblewrap (`sudo apt-get install bubblewrap`, or `conda install -c conda-forge "
+                "bubblewrap`), on a system that lets it make namespaces. To run the model's programs "
+                "with full access to your files and network instead, set task.sandbox=none."
+            ) from error
+
+    def prepare(self, problem: Problem) -> Problem:
+        reference = extract_program(problem.solution or "")
+        suite: Any = read_suite(problem.answer, problem.columns, reference)
+        if "inputs" in suite:
+            prompt = with_note(problem.prompt, "Read from standard input and print to standard output.")
+        else:
+            prompt = _introduce_names(problem, suite)
+            if reference and suite["stub"] and not defines(reference, suite["names"]):
+                reference = suite["stub"] + reference
+        return replace(
+            problem, prompt=prompt, answer=suite, solution=fenced(reference) if reference else None
+        )
+
+    async def verify(self, problem: Problem, response: Response) -> Verdict:
+        suite = problem.answer
+        program = extract_program(after_reasoning(response), suite.get("names", ()))
+        if not program:
+            return Verdict(correct=False, reward=0.0, feedback="The response has no program.")
+        try:
+            if "inputs" in suite:
+                total, results = len(suite["inputs"]), await self._run_cases(program, suite)
+            else:
+                total = len(suite["tests"])
+                results = await self._run(run_assertions, _sources(program, suite), suite)
+        except (SandboxError, OSError) as error:
+            return Verdict(correct=False, reward=None, answer=program, error=excerpt(str(error)))
+        correct = results.passed == total
+        summary = f"Passed {results.passed} of {total} tests{' before stopping' if results.stopped else ''}."
+        return Verdict(
+            correct=correct,
+            reward=results.passed / total if self.scoring == "fraction" else float(correct),
+            feedback="\n".join([summary, *results.failures[:_FAILURES_SHOWN]]),
+            answer=program,
+        )
+
+    def close(self) -> None:
+        if pool := vars(self).pop("_pool", None):
+            pool.shutdown(cancel_futures=True)
+
+    async def _run_cases(self, program: str, cases: Cases) -> Results:
+        passed, failures = 0, []
+        for stdin, expected in zip(cases["inputs"], cases["outputs"], strict=True):
+            results = await self._run(run_case, program, stdin, expected)
+            passed += results.passed
+            failures += results.failures
+            stopped = results.stopped or (self.scoring == "all" and len(failures) >= _FAILURES_SHOWN)
+            if stopped and passed + len(failures) < len(cases["inputs"]):
+                return Results(passed, failures, stopped=True)
+        return Results(passed, failures)
+
+    async def _run(self, job: Callable[..., Results], *arguments: Any) -> Results:
+        with working():
+            return await asyncio.wrap_future(self._pool.submit(job, self._sandbox, *arguments))
+
+    @functools.cached_property
+    def _pool(self) -> ThreadPoolExecutor:
+        processors = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        return ThreadPoolExecutor(self.workers or processors, thread_name_prefix="forkwise-sandbox")
+
+    @property
+    def _sandbox(self) -> Sandbox:
+        return Sandbox(
+            isolated=self.sandbox != "none",
+            seconds=self.timeout,
+            memory_mb=self.memory_mb,
+            processes=self.processes,
+            files_mb=self.files_mb,
+            output_mb=self.output_mb,
+        )
+
+
+def _introduce_names(problem: Problem, suite: Assertions) -> Prompt:
+    """Shows what to define. One test is enough for that, and all of them could be answered from a table."""
+    if suite["stub"] or all(f"{name}(" in problem.question for name in suite["names"]):
+        return problem.prompt
+    example = fenced(f"{suite['setup']}\n{suite['tests'][0]}")
+    return with_note(problem.prompt, f"Your code must pass tests such as:\n{example}")
+
+
+def _sources(program: str, suite: Assertions) -> list[str]:
+    """A program may rewrite the function that the prompt began, or continue it."""
+    if suite["stub"] and defines(program, suite["names"]):
+        return [suite["stub"], program]
+    return [suite["stub"] + program]

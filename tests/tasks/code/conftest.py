@@ -1,0 +1,31 @@
+import os
+
+import pytest
+
+from forkwise.errors import UserError
+from forkwise.scheduling import run
+from forkwise.tasks.code import CodeTask
+from forkwise.trajectories import Problem, Response
+
+
+@pytest.fixture(scope="session")
+def sandbox_works():
+    try:
+        CodeTask().check()
+    except UserError as error:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(str(error))
+
+
+@pytest.fixture
+def grade(sandbox_works):
+    """Grades a response against tests, as a data set would hold them."""
+
+    def grade(text, tests, columns=None, solution=None, **settings):
+        task = CodeTask(**settings)
+        problem = task.prepare(Problem("Solve it.", tests, solution, columns or {}))
+        try:
+            return run(task.verify(problem, Response(text)))
+        finally:
+            task.close()
+
+    return grade
