@@ -68,7 +68,7 @@ def keep(items, kind): return [item for item in items if isinstance(item, kind)]
         "assert list(values(head)) == [1, 2]",
         "assert last(head) is head.next and last(head).value == 2",
         "items = [2, 1]\nsort(items)\nassert items == [1, 2]",
-        "assert find('cat') and not find('dog')",
+        "assert find('cat')[0] == 'a' and not find('dog')",
         "assert keep([1, 2.5], kind=float) == [2.5]",
     ]
     verdict = grade(program, tests, {"test_setup_code": "head = Node(1)\r\nhead.next = Node(2)"})

@@ -68,7 +68,7 @@ def f():
         except BlockingIOError:
             return started
 """
-    assert grade(program, ["assert f() in (2, 3)"], processes=4).correct
+    assert grade(program, ["assert f() == 3"], processes=4).correct
 
 
 def test_the_users_files_environment_and_packages_are_hidden(grade, tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 _BLOCK = re.compile(
     r"^(?P<indent>[ \t]*+)[^`\n]*+(?P<fence>`{3,}+)[ \t]*+(?P<language>[\w+#-]*+)[ \t]*+\n"
-    r"(?P<code>.*?)(?:(?P=fence)`*+[ \t]*+$|\Z)",
+    r"(?P<code>.*?)(?:(?<!`)(?P=fence)`*+[ \t]*+$|\Z)",
     re.MULTILINE | re.DOTALL,
 )
 _PYTHON = ("python", "python3", "py")

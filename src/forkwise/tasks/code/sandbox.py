@@ -5,13 +5,13 @@ import functools
 import marshal
 import os
 import resource
+import secrets
 import shutil
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -22,7 +22,12 @@ from forkwise.tasks.code.guest import READY
 
 _GUEST = Path(__file__).resolve().parent / "guest"
 _PYTHON = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
-_ENVIRONMENT = {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "MALLOC_ARENA_MAX": "1"}
+_ENVIRONMENT = {
+    "PYTHONHASHSEED": "0",
+    "PYTHONUTF8": "1",
+    "MALLOC_ARENA_MAX": "1",  # Or each thread would reserve 64 MB of the address space.
+    "LD_LIBRARY_PATH": str(Path(sys.base_prefix).resolve() / "lib"),
+}
 _MEGABYTE = 2**20
 _STARTUP_SECONDS = 60
 _CLOCK_FACTOR = 3
@@ -63,7 +68,7 @@ class Sandbox:
         with contextlib.ExitStack() as stack:
             user = _spare_user() if self.isolated else None
             linked = {"link": link.fileno()} if link else {}
-            job = marshal.dumps(({**arguments, **linked}, self._limits(), self.seconds, user))
+            job = marshal.dumps(({**arguments, **linked}, self._limits(user), self.seconds, user))
             # Files, unlike pipes, need no pumping, and can be measured, mapped and opened again by name.
             contents = (job, stdin.encode(errors="replace"), b"", b"")
             job_file, source, stdout, stderr = (stack.enter_context(_file(data)) for data in contents)
@@ -94,15 +99,17 @@ class Sandbox:
             process.await_start()
             yield process
 
-    def _limits(self) -> dict[int, int]:
+    def _limits(self, user: int | None) -> dict[int, int]:
         limits = {
             resource.RLIMIT_AS: self.memory_mb * _MEGABYTE,
             resource.RLIMIT_FSIZE: max(self.files_mb, self.output_mb) * _MEGABYTE + 1,
             resource.RLIMIT_NOFILE: 64,
             resource.RLIMIT_CORE: 0,
         }
-        # Outside a sandbox the kernel would count all of the user's processes.
-        return limits | {resource.RLIMIT_NPROC: self.processes} if self.isolated else limits
+        if self.isolated:  # Otherwise the kernel would count all of the user's processes.
+            supervisor_threads = 0 if user else 2
+            limits[resource.RLIMIT_NPROC] = self.processes + supervisor_threads
+        return limits
 
     def _bubblewrap(self, user: int | None) -> list[str]:
         program = shutil.which("bwrap")
@@ -111,12 +118,12 @@ class Sandbox:
         command = [program, "--die-with-parent", "--new-session", "--as-pid-1", "--cap-drop", "ALL"]
         command += ["--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts"]
         command += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"] if user else ["--unshare-user"]
-        command += [*_python_mounts(), "--ro-bind", str(_GUEST), "/guest", "--proc", "/proc", "--dev", "/dev"]
+        command += ["--ro-bind", str(_GUEST), "/guest", "--proc", "/proc", "--dev", "/dev"]
         for folder in ("/tmp", "/dev/shm"):
             command += ["--dir", folder]
             if _can_limit_folders(program):
                 command += ["--perms", "1777", "--size", str(self.files_mb * _MEGABYTE), "--tmpfs", folder]
-        return [*command, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/tmp"]
+        return [*command, *_python_mounts(), "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/tmp"]
 
 
 @dataclass
@@ -181,10 +188,10 @@ def _file(content: bytes) -> Iterator[IO[bytes]]:
 
 
 def _spare_user() -> int | None:
-    """The kernel doesn't limit root's processes, so each of root's workers lends its jobs an unused id."""
+    """The kernel doesn't limit root's processes, so each of root's jobs runs under an id of its own."""
     if os.geteuid() != 0 or Path("/proc/self/uid_map").read_text().split() != ["0", "0", str(2**32 - 1)]:
         return None
-    return 2**30 + threading.get_native_id()
+    return 2**30 + secrets.randbelow(2**29)
 
 
 @functools.cache

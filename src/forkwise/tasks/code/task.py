@@ -35,8 +35,8 @@ class CodeTask(Task):
     """Seconds of processor time for all of a problem's assertions, or for each of its inputs."""
     memory_mb: int = Field(1024, ge=64, le=2**20)
     """The address space of each of a program's processes."""
-    processes: int = Field(8, ge=2, le=4096)
-    """How many processes and threads a program's sandbox may hold."""
+    processes: int = Field(8, ge=1, le=4096)
+    """How many processes and threads a program may have."""
     files_mb: int = Field(16, ge=1, le=2**20)
     """Room for files in a program's working folder."""
     output_mb: int = Field(16, ge=1, le=1024)

@@ -80,6 +80,9 @@ class Remote:
     def __next__(self) -> Any:
         return self._link.ask("next", self)
 
+    def __getitem__(self, key: Any) -> Any:
+        return self._link.ask("getitem", self, key)
+
     def __len__(self) -> int:
         return self._link.ask("len", self)
 
@@ -129,13 +132,7 @@ def _attempt(source: str, scope: dict[str, Any], program: Link) -> str | None:
 
 
 def _show(value: Any) -> str:
-    import reprlib
-
-    brief = reprlib.Repr()
-    brief.maxlevel = 3
-    brief.maxlist = brief.maxtuple = brief.maxset = brief.maxdict = 20
-    brief.maxstring = 200
     try:
-        return brief.repr(value)[:500]
+        return repr(value)[:500]
     except ValueError:
         return "a number too long to show"

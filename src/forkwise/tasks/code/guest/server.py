@@ -32,9 +32,12 @@ def main(sources: list[str], link: int) -> None:
     def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return function(*args, **kwargs), [*args, *kwargs.values()]
 
+    def getitem(container: Any, key: Any) -> Any:
+        return container[key]
+
     operations: dict[str, Callable[..., Any]] = {
         operation.__name__: operation
-        for operation in (look_up, call, getattr, setattr, iter, next, len, bool)
+        for operation in (look_up, call, getattr, setattr, getitem, iter, next, len, bool)
     }
     with open(link, "rb") as requests, open(link, "wb", closefd=False) as replies:
         for line in requests:
