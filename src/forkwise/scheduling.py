@@ -60,6 +60,10 @@ class _Loop(asyncio.SelectorEventLoop):
                         future.set_result(outcome.result()[index])
 
 
+_idle_loops: list[_Loop] = []
+"""A loop is used again, since the connections that an async reward keeps between steps belong to it."""
+
+
 class Waves(Generic[Request]):
     """Holds requests until no coroutine can advance and no outside call is running, then serves them all."""
 
@@ -99,15 +103,14 @@ async def gather(awaitables: Iterable[Awaitable[T]]) -> list[T]:
 
 def run(coroutine: Coroutine[Any, Any, T]) -> T:
     """Runs a coroutine to its end. An error or Ctrl-C cancels whatever it had started."""
-    loop = _Loop()
+    loop = _idle_loops.pop() if _idle_loops else _Loop()
     task = loop.create_task(coroutine)
 
-    async def wait() -> None:
-        await asyncio.wait([task])
-
     def spin() -> None:
-        with asyncio.Runner(loop_factory=lambda: loop) as runner:
-            runner.run(wait())
+        loop.run_until_complete(asyncio.wait([task]))
+        if task.cancelled() or task.exception():
+            with asyncio.Runner(loop_factory=lambda: loop):
+                pass  # Leaving a runner cancels the other tasks, and closes the loop.
         loop.blocking_work.put(None)
 
     thread = threading.Thread(target=spin, name="forkwise-rollouts", daemon=True)
@@ -117,13 +120,19 @@ def run(coroutine: Coroutine[Any, Any, T]) -> T:
             if future.set_running_or_notify_cancel():
                 try:
                     future.set_result(function())
+                except StopIteration as error:  # A future can't hold one.
+                    future.set_exception(RuntimeError(repr(error)))
                 except Exception as error:
                     future.set_exception(error)
-    finally:
+    except BaseException:
         with contextlib.suppress(RuntimeError):  # The loop has closed by itself.
             loop.call_soon_threadsafe(task.cancel)
+        raise
+    finally:
         thread.join()
-    return task.result()
+    result = task.result()
+    _idle_loops.append(loop)
+    return result
 
 
 def _running_loop() -> _Loop:

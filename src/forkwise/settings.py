@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
 from pydantic_core import CoreSchema, core_schema
 
 from forkwise.errors import UserError, suggest
@@ -37,6 +37,10 @@ class Settings(BaseModel):
                 if key not in cls.model_fields:
                     raise ValueError(f"unknown key '{key}'. {suggest(key, cls.model_fields)}")
         return table
+
+
+Switch = BeforeValidator(lambda table: {} if table is True else None if table is False else table)
+"""Marks an optional table that `true` turns on with its defaults, and `false` turns off."""
 
 
 @dataclass(frozen=True, eq=False)

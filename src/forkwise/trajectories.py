@@ -1,6 +1,6 @@
 """The values that flow through a step: a Problem becomes a Group of Rollouts, and those become Samples."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,8 @@ Tokens = tuple[int, ...]
 Floats = NDArray[np.floating]
 Indices = NDArray[np.integer]
 Mask = NDArray[np.bool_]
+Place = tuple[int | str, ...]
+"""Where a rollout stands in a run, such as (step, problem, root, fork). It seeds all that is random there."""
 
 MAIN_POLICY = "policy"
 
@@ -63,6 +65,18 @@ class Response:
 
 
 @dataclass(frozen=True)
+class BlockVerdict:
+    """A judgement of one block: a run of tokens that has a reward of its own."""
+
+    name: str
+    end: int
+    """Its tokens run from the end of the block before it up to here."""
+    reward: float | None
+    outcome: Hashable
+    """What the baselines of later blocks are conditioned on."""
+
+
+@dataclass(frozen=True)
 class Verdict:
     """A judgement of one response. Accuracy reads `correct`; advantages read `reward`."""
 
@@ -75,6 +89,8 @@ class Verdict:
     components: Mapping[str, float | None] = field(default_factory=dict)
     error: str | None = None
     """Why the grader failed, if it did."""
+    blocks: tuple[BlockVerdict, ...] = ()
+    """Where a response is split into blocks, all of them in order."""
 
 
 UNGRADED = Verdict(correct=False, reward=None)
@@ -91,8 +107,7 @@ class Rollout:
     """The sampler's log-probability of each response token, at its temperature."""
     written: Mask
     """Which response tokens the policy wrote, as opposed to an environment."""
-    place: tuple[int | str, ...] = ()
-    """Its place in its problem's tree, which also seeds it."""
+    place: Place = ()
     verdict: Verdict = UNGRADED
     parent: "Rollout | None" = None
     fork: int = 0
@@ -123,6 +138,8 @@ class Group:
     policy: str = MAIN_POLICY
     """The policy that the members train."""
     notes: dict[str, Any] = field(default_factory=dict)
+    replaces: "Group | None" = None
+    """The group that was sampled for the problem as it was given, if this one took its place."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,3 +153,10 @@ class Sample:
     advantages: Floats
     weights: Floats
     """0 leaves a token out of the loss and of its denominator."""
+
+    @classmethod
+    def of(cls, rollout: Rollout, advantages: Floats | float, weights: Floats | Mask) -> "Sample":
+        """A rollout with its credit. One whose grader failed gets no weight."""
+        per_token = np.broadcast_to(np.asarray(advantages, dtype=float), len(rollout.tokens))
+        weights = np.where(rollout.written & (rollout.verdict.reward is not None), weights, 0.0)
+        return cls(rollout.prompt_tokens, rollout.tokens, rollout.logprobs, per_token, weights)

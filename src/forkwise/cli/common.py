@@ -1,0 +1,39 @@
+"""The options and the output that commands share."""
+
+import contextlib
+import json
+import sys
+from typing import Annotated, Any, TextIO
+
+import typer
+
+from forkwise import terminal
+
+Model = Annotated[str | None, typer.Option(help="A Hub name, or the folder of a model, an adapter or a run.")]
+Task = Annotated[str | None, typer.Option(help="math, arithmetic, code, scienceworld, or file.py:name.")]
+Data = Annotated[list[str] | None, typer.Option(help="A file, a glob or a Hub name. May be repeated.")]
+Seed = Annotated[int | None, typer.Option(help="Seeds all that is random.")]
+Out = Annotated[str | None, typer.Option(help="Where to write the results.")]
+Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any setting. May be repeated.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+def settings(assignments: list[str] | None, **flags: Any) -> dict[str, Any]:
+    """The flags that were given, and then each `--set`."""
+    from forkwise.runs.layers import parse_assignments
+
+    return {key: value for key, value in flags.items() if value not in (None, [])} | parse_assignments(assignments or [])
+
+
+def result_only() -> contextlib.redirect_stdout[TextIO]:
+    """Wraps a job, so that what users' code prints doesn't mix with the result."""
+    return contextlib.redirect_stdout(sys.stderr)
+
+
+def show(text: object) -> None:
+    if not terminal.console.quiet:
+        print(terminal.plain(text))
+
+
+def show_json(value: Any) -> None:
+    show(json.dumps(value, default=str))

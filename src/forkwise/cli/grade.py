@@ -1,0 +1,31 @@
+from typing import Annotated
+
+import typer
+
+from forkwise import terminal
+from forkwise.cli import common
+
+_FAILURES_SHOWN = 5
+
+
+def command(
+    files: Annotated[list[str], typer.Argument(help="Files, globs or Hub names.")],
+    task: common.Task = None,
+    response_column: Annotated[str, typer.Option(help="The column that holds the responses.")] = "response",
+    out: Annotated[str | None, typer.Option(help="A JSONL file for each row's verdict.")] = None,
+    assignments: common.Set = None,
+    as_json: common.Json = False,
+) -> None:
+    """Try a verifier on responses that a file holds."""
+    from forkwise.jobs.grade import grade
+
+    with common.result_only():
+        graded = grade(common.settings(assignments, data=files, task=task, out=out), response_column)
+    failures = [each for each in graded if not each.verdict.correct]
+    for each in sorted(failures, key=lambda each: each.verdict.reward is not None)[:_FAILURES_SHOWN]:
+        terminal.say(f"{each.origin}: {each.verdict.error or each.verdict.feedback:.300}")
+    rows, errors = len(graded), sum(each.verdict.reward is None for each in graded)
+    if as_json:
+        common.show_json({"rows": rows, "correct": rows - len(failures), "errors": errors})
+    else:
+        common.show(f"{rows - len(failures):,} of {rows:,} rows are correct, and {errors:,} could not be graded.")

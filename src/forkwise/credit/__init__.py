@@ -1,0 +1,6 @@
+"""From rewards to an advantage and a weight for each token."""
+
+from forkwise.credit.group import GroupCredit
+from forkwise.settings import Settings
+
+CREDIT_RULES: dict[str, type[Settings]] = {"group": GroupCredit}

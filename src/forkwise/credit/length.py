@@ -1,0 +1,49 @@
+"""DAPO's treatment of long responses, around any credit rule."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from pydantic import Field
+
+from forkwise import metrics
+from forkwise.credit.base import Credit
+from forkwise.settings import Settings
+from forkwise.trajectories import Group, Rollout, Sample
+
+
+class LengthSettings(Settings):
+    buffer: float = Field(0.0, ge=0, le=1)
+    """Over this last share of `sampling.max_tokens`, a penalty grows from 0 to 1."""
+    mask_truncated: bool = False
+    """Responses that were cut off stay in the baseline, but get no gradient."""
+
+
+@dataclass(frozen=True)
+class LengthShaped(Credit):
+    inner: Credit
+    settings: LengthSettings
+    limit: int
+
+    def assign(self, groups: Sequence[Group]) -> list[list[Sample]]:
+        samples = self.inner.assign([self._penalised(group) for group in groups])
+        return [list(map(self._masked, group.members, own)) for group, own in zip(groups, samples, strict=True)]
+
+    def has_signal(self, group: Group) -> bool:
+        return self.inner.has_signal(group)
+
+    def _penalised(self, group: Group) -> Group:
+        if not (buffer := self.settings.buffer * self.limit):
+            return group
+        copies = {member: replace(member) for member in group.members}
+        for copy in copies.values():
+            copy.parent = copies.get(copy.parent) if copy.parent else None
+            penalty = float(np.clip((len(copy.tokens) - (self.limit - buffer)) / buffer, 0, 1))
+            metrics.observe("length_penalty", penalty)
+            if copy.verdict.reward is not None:
+                copy.verdict = replace(copy.verdict, reward=copy.verdict.reward - penalty)
+        return replace(group, members=list(copies.values()))
+
+    def _masked(self, member: Rollout, sample: Sample) -> Sample:
+        masked = self.settings.mask_truncated and member.response.truncated
+        return replace(sample, weights=np.zeros(len(sample.tokens))) if masked else sample

@@ -1,0 +1,1 @@
+"""The jobs that Python and the command both offer."""

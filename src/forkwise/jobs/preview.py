@@ -1,0 +1,39 @@
+"""`forkwise preview`: a data file as a run would read it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from forkwise.errors import UserError
+from forkwise.runs.layers import load_config
+from forkwise.tasks.data import ProblemSet, load_train_and_eval
+
+
+@dataclass(frozen=True)
+class Preview:
+    problems: ProblemSet
+    rows: Iterator[dict[str, Any]]
+    """For each problem, `origin`, `prompt` and `answer`; with a model, also `rendered` and `tokens`."""
+
+
+def preview(settings: Mapping[str, Any]) -> Preview:
+    config = load_config(None, settings)
+    problems, _ = load_train_and_eval(config.task, config.data, config.prompt.system)
+    if problems is None:
+        raise UserError("Name a data file, or a task that makes its own problems.")
+    chat = None
+    if config.model:
+        from forkwise.models.loading import load_chat
+        from forkwise.runs.bench import fitting
+
+        chat = load_chat(config.model, config.prompt)
+        problems = fitting(problems, chat, config.sampling.max_tokens)
+
+    def rows(problems: ProblemSet) -> Iterator[dict[str, Any]]:
+        for problem in problems.problems:
+            row = {"origin": problem.origin, "prompt": problem.prompt, "answer": problem.answer}
+            if chat:
+                row |= {"rendered": chat.render(problem.prompt), "tokens": len(chat.encode(problem.prompt))}
+            yield row
+
+    return Preview(problems, rows(problems))

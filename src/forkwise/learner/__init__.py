@@ -1,0 +1,1 @@
+"""From Samples to new weights. Nothing here knows which method made them."""

@@ -1,0 +1,120 @@
+"""One policy's update."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from forkwise import metrics
+from forkwise.learner.losses import MOST_LOG_RATIO, Loss, Trained
+from forkwise.learner.passes import Pass, plan_passes
+from forkwise.learner.settings import OptimSettings
+from forkwise.learner.weights import Weights
+from forkwise.models.language_model import LanguageModel
+from forkwise.models.settings import MemorySettings
+from forkwise.samplers.base import SamplingSettings
+from forkwise.trajectories import Floats, Sample
+
+
+class Learner:
+    def __init__(
+        self, weights: Weights, loss: Loss, optim: OptimSettings, memory: MemorySettings, sampling: SamplingSettings
+    ) -> None:
+        self.weights, self._loss, self._optim = weights, loss, optim
+        self._model = weights.model
+        self._budget = memory.tokens_on(self._model.device.type)
+        self._temperature, self._limit = sampling.temperature or 1.0, sampling.max_tokens
+        self._entropy_weight = torch.zeros((), dtype=torch.float64)
+        if memory.gradient_checkpointing:
+            self._model.checkpoint_gradients()
+        if loss.kl:
+            weights.keep_initial()
+
+    def update(self, groups: Sequence[Sequence[Sample]], step: int, steps: int) -> None:
+        """Takes one optimiser step for each mini-batch that has anything to learn from."""
+        count = self._optim.mini_batches
+        planned = (self.plan([sample for group in groups[i::count] for sample in group]) for i in range(count))
+        batches = [passes for passes in planned if passes]
+        rate = self._optim.rate(step, steps)
+        metrics.observe("lr", rate)
+        metrics.count("tokens_trained", sum(len(each.shares) for passes in batches for each in passes))
+        metrics.count("updates", 0)
+
+        # The first mini-batch meets the weights that sampled it, so only later ones need a pass for those.
+        olds = [self._logprobs(self._model, passes) if index else None for index, passes in enumerate(batches)]
+        totals: defaultdict[str, float] = defaultdict(float)
+        for passes, old in zip(batches, olds, strict=True):
+            for name, total in self.accumulate(passes, old).items():
+                totals[name] += total
+            norm = self.weights.step(rate, self._optim.max_grad_norm)
+            metrics.observe("grad_norm", norm)
+            metrics.count("updates" if math.isfinite(norm) else "updates_not_finite")
+        if batches:
+            self._conclude(totals, len(batches))
+
+    def plan(self, samples: Sequence[Sample]) -> list[Pass]:
+        loss, shared = self._loss, self._model.shares_prefixes
+        skip_flat = not loss.kl and not loss.entropy_target
+        return plan_passes(samples, loss.average, self._limit, self._budget, shared=shared, skip_flat=skip_flat)
+
+    def accumulate(self, passes: Sequence[Pass], old: Sequence[Tensor] | None = None) -> dict[str, float]:
+        """Adds a mini-batch's gradient to the weights' own. Gives sums over its tokens, for the log."""
+        references = None
+        if self._loss.kl:
+            with self.weights.initial() as initial:
+                references = self._logprobs(initial, passes)
+        totals: defaultdict[str, float] = defaultdict(float)
+        for index, each in enumerate(passes):
+            sums = self._backward(each, old[index] if old else None, references[index] if references else None)
+            for name, value in sums.items():
+                totals[name] += float(value.detach().sum())
+        return totals
+
+    def state(self) -> dict[str, Any]:
+        return {"parameters": self.weights.state(), "entropy_weight": self._entropy_weight}
+
+    def _backward(self, batch: Pass, old: Tensor | None, reference: Tensor | None) -> dict[str, Tensor]:
+        loss = self._loss
+        logprobs, entropies = self._model(
+            batch.sequences, batch.positions, self._temperature, with_entropy=bool(loss.entropy_target)
+        )
+        old = logprobs.detach() if old is None else old
+        terms = loss.terms(Trained(logprobs, old, self._tensor(batch.advantages), self._model.tensor(batch.samples)))
+        drift = old - self._tensor(batch.sampler_logprobs)
+        sampled, drift = ~drift.isnan(), drift.nan_to_num()
+        sums = {"tokens": torch.ones_like(old), "sampled": sampled, "gap": drift.abs(), "entropy": entropies}
+        if loss.importance_cap:
+            terms = terms * drift.clamp(-MOST_LOG_RATIO, MOST_LOG_RATIO).exp().clamp(max=loss.importance_cap)
+        if reference is not None:
+            difference = (reference - logprobs).clamp(max=MOST_LOG_RATIO)
+            sums["kl"] = difference.exp() - difference - 1
+            terms = terms + loss.kl * sums["kl"]
+        if self._entropy_weight:
+            terms = terms - float(self._entropy_weight) * entropies
+        sums["loss"] = (terms * self._tensor(batch.shares)).sum()
+        sums["loss"].backward()
+        return sums
+
+    @torch.no_grad()
+    def _logprobs(self, model: LanguageModel, passes: Sequence[Pass]) -> list[Tensor]:
+        return [model(each.sequences, each.positions, self._temperature)[0] for each in passes]
+
+    def _conclude(self, totals: dict[str, float], batches: int) -> None:
+        loss = self._loss
+        metrics.observe("loss", totals["loss"] / batches)
+        if totals["sampled"]:
+            metrics.observe("logprob_gap", totals["gap"] / totals["sampled"])
+        if loss.kl:
+            metrics.observe("kl", totals["kl"] / totals["tokens"])
+        if loss.entropy_target:
+            entropy = totals["entropy"] / totals["tokens"]
+            self._entropy_weight.add_(loss.entropy_step if entropy < loss.entropy_target else -loss.entropy_step)
+            metrics.observe("entropy", entropy)
+            metrics.observe("entropy_weight", float(self._entropy_weight.clamp_(min=0)))
+
+    def _tensor(self, values: Floats) -> Tensor:
+        return self._model.tensor(values.astype(np.float32))

@@ -1,0 +1,96 @@
+"""The `[loss]` table: each loss is a term for each token, which the learner weighs and averages."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat
+
+from forkwise import metrics
+from forkwise.settings import Settings
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+MOST_LOG_RATIO = 20.0
+
+
+@dataclass(frozen=True)
+class Trained:
+    """The tokens of one pass that have a weight. Each tensor has one entry for each."""
+
+    logprobs: Tensor
+    old_logprobs: Tensor
+    """The learner's own, from before this step's first update."""
+    advantages: Tensor
+    samples: Tensor
+    """Which of the pass's samples a token is in."""
+
+
+class Loss(Settings, ABC):
+    average: Literal["token", "response", "constant"] = "token"
+    """Over all tokens; within each response and then over them; or by responses times the token limit."""
+    kl: NonNegativeFloat = 0.0
+    """The weight of a KL penalty to the initial policy."""
+    importance_cap: Annotated[float, Field(ge=1)] | Literal[False] = 2.0
+    """Weighs each token by the learner's probability over the sampler's, up to this; `false` doesn't."""
+    entropy_target: PositiveFloat | None = None
+    """Adds an entropy bonus whose weight rises while the mean entropy is under this, and else falls to 0."""
+    entropy_step: PositiveFloat = 5e-4
+    """How far that weight moves in a step."""
+
+    @abstractmethod
+    def terms(self, tokens: Trained) -> Tensor:
+        """What to minimise, for each token. It has no gradient where a sample's advantages are all 0."""
+
+
+class Clipped(Loss):
+    """PPO's clipped ratio, for each token."""
+
+    clip_low: NonNegativeFloat = 0.2
+    """A token stops being pushed down at a ratio of 1 less this."""
+    clip_high: NonNegativeFloat = 0.2
+    """A token stops being pushed up at a ratio of 1 plus this."""
+    dual_clip: Annotated[float, Field(gt=1)] | None = None
+    """A token with a negative advantage also gets no gradient above this ratio."""
+
+    def terms(self, tokens: Trained) -> Tensor:
+        ratios = self._log_ratios(tokens).clamp(-MOST_LOG_RATIO, MOST_LOG_RATIO).exp()
+        plain = ratios * tokens.advantages
+        clipped = ratios.clamp(1 - self.clip_low, 1 + self.clip_high) * tokens.advantages
+        gains = plain.where(plain <= clipped, clipped)
+        if self.dual_clip:
+            gains = gains.maximum((self.dual_clip * tokens.advantages).clamp(max=0))
+        metrics.count("tokens_clipped", int((gains != plain).sum()))
+        return -gains
+
+    def _log_ratios(self, tokens: Trained) -> Tensor:
+        return tokens.logprobs - tokens.old_logprobs
+
+
+class SequenceClipped(Clipped):
+    """GSPO: a response's tokens share one ratio, the geometric mean of theirs."""
+
+    clip_low: NonNegativeFloat = 3e-4
+    """A response stops being pushed down at a ratio of 1 less this."""
+    clip_high: NonNegativeFloat = 4e-4
+    """A response stops being pushed up at a ratio of 1 plus this."""
+
+    def _log_ratios(self, tokens: Trained) -> Tensor:
+        own = (tokens.logprobs - tokens.old_logprobs).detach()
+        sizes = tokens.samples.bincount()
+        means = own.new_zeros(len(sizes)).index_add(0, tokens.samples, own) / sizes
+        # The value is the response's and the gradient the token's, so advantages may differ by token.
+        return means[tokens.samples] + (tokens.logprobs - tokens.logprobs.detach())
+
+
+class Likelihood(Loss):
+    """The negative log-likelihood, times the advantage: supervised learning where that is 1."""
+
+    def terms(self, tokens: Trained) -> Tensor:
+        return -tokens.advantages * tokens.logprobs
+
+
+LOSSES: dict[str, type[Settings]] = {"clipped": Clipped, "sequence": SequenceClipped, "likelihood": Likelihood}

@@ -1,0 +1,86 @@
+"""The trainable weights: computed with in the model's precision, and accumulated and updated in fp32."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from forkwise.learner.settings import OptimSettings
+from forkwise.models.language_model import LanguageModel
+
+
+class Weights:
+    """Keeps an fp32 master copy, since bf16 would round an update of 1e-6 away."""
+
+    def __init__(self, model: LanguageModel, optim: OptimSettings) -> None:
+        self.model = model
+        """What the learner runs."""
+        self._live = {name: each for name, each in model.network.named_parameters() if each.requires_grad}
+        self._masters = {name: each.detach().float() for name, each in self._live.items()}
+        self._initial: dict[str, Tensor] = {}
+        for name, parameter in self._live.items():
+            parameter.register_post_accumulate_grad_hook(functools.partial(_move_gradient, self._masters[name]))
+        masters = self._masters.values()
+        groups = [
+            {"params": [each for each in masters if each.ndim > 1], "weight_decay": optim.weight_decay},
+            {"params": [each for each in masters if each.ndim <= 1], "weight_decay": 0.0},
+        ]
+        self._optimizer = torch.optim.AdamW(groups, betas=optim.betas, fused=True)
+
+    def gradients(self) -> dict[str, Tensor]:
+        """What backward passes have added up since the last step."""
+        return {name: each.grad for name, each in self._masters.items() if each.grad is not None}
+
+    def step(self, rate: float, max_norm: float) -> float:
+        """Applies the gradient, unless it is not finite, and clears it. Gives its norm before clipping."""
+        gradients = list(self.gradients().values())
+        norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
+        if norm.isfinite():
+            if 0 < max_norm < norm:
+                torch._foreach_mul_(gradients, max_norm / float(norm))
+            for group in self._optimizer.param_groups:
+                group["lr"] = rate
+            self._optimizer.step()
+            self.publish()
+        self._optimizer.zero_grad()
+        return float(norm)
+
+    @torch.no_grad()
+    def publish(self) -> None:
+        """Brings the model up to date with the master copy."""
+        for name, parameter in self._live.items():
+            parameter.copy_(self._masters[name])
+
+    def state(self) -> dict[str, Any]:
+        """The tensors of a checkpoint. To restore one, write into these and then `publish`."""
+        for master in self._masters.values():
+            if not self._optimizer.state[master]:
+                moments = {moment: torch.zeros_like(master) for moment in ("exp_avg", "exp_avg_sq")}
+                self._optimizer.state[master] = {"step": torch.zeros((), device=master.device), **moments}
+        return {name: {"weight": each, **self._optimizer.state[each]} for name, each in self._masters.items()}
+
+    def keep_initial(self) -> None:
+        """Remembers the weights as they are now. Under LoRA that is the adapter alone."""
+        self._initial = {name: parameter.detach().clone() for name, parameter in self._live.items()}
+
+    @contextlib.contextmanager
+    def initial(self) -> Iterator[LanguageModel]:
+        """The model as it was at `keep_initial`."""
+        self._swap()
+        try:
+            yield self.model
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        for name, parameter in self._live.items():
+            parameter.data, self._initial[name] = self._initial[name], parameter.data
+
+
+def _move_gradient(master: Tensor, parameter: Tensor) -> None:
+    assert parameter.grad is not None
+    master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
+    parameter.grad = None

@@ -1,0 +1,73 @@
+"""Lets any part add to the log of the current step, without being handed a logger."""
+
+import contextlib
+import math
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+
+class Tally:
+    """What was recorded in one `collect` block."""
+
+    def __init__(self) -> None:
+        self.counts: defaultdict[str, int] = defaultdict(int)
+        self.observations: defaultdict[str, list[float]] = defaultdict(list)
+        self.intervals: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
+
+    def summary(self) -> dict[str, float]:
+        means = {name: math.fsum(values) / len(values) for name, values in self.observations.items()}
+        seconds = {name: round(_covered(spans), 3) for name, spans in self.intervals.items()}
+        return dict(sorted({**self.counts, **means, **seconds}.items()))
+
+
+_current: ContextVar[Tally] = ContextVar("tally")
+
+
+@contextlib.contextmanager
+def collect() -> Iterator[Tally]:
+    """Gathers what is recorded inside the block. An outer block sees none of it."""
+    token = _current.set(tally := Tally())
+    try:
+        yield tally
+    finally:
+        _current.reset(token)
+
+
+def absorb(other: Tally, prefix: str = "") -> None:
+    """Adds what another block gathered."""
+    tally = _current.get(Tally())
+    for name, amount in other.counts.items():
+        tally.counts[prefix + name] += amount
+    for name, values in other.observations.items():
+        tally.observations[prefix + name] += values
+    for name, spans in other.intervals.items():
+        tally.intervals[prefix + name] += spans
+
+
+def count(name: str, amount: int = 1) -> None:
+    """Adds to a total."""
+    _current.get(Tally()).counts[name] += int(amount)
+
+
+def observe(name: str, *values: float | None) -> None:
+    """Adds to a mean. Values that are None or not finite are left out."""
+    if known := [float(value) for value in values if value is not None and math.isfinite(value)]:
+        _current.get(Tally()).observations[name] += known
+
+
+@contextlib.contextmanager
+def timed(name: str) -> Iterator[None]:
+    """Adds to a wall-clock time. Where coroutines overlap, the time counts once."""
+    start = time.time()
+    yield
+    _current.get(Tally()).intervals[name].append((start, time.time()))
+
+
+def _covered(spans: list[tuple[float, float]]) -> float:
+    total, reached = 0.0, -math.inf
+    for start, end in sorted(spans):
+        total += max(0.0, end - max(start, reached))
+        reached = max(reached, end)
+    return total

@@ -1,0 +1,130 @@
+"""Attention over a prefix tree, plugged into transformers' own model code.
+
+Shapes: B batch, H query heads, G key-value heads, Q queries, K keys, D head size.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+from forkwise.models.tree import PrefixTree
+from forkwise.trajectories import Indices
+
+IMPLEMENTATION = "forkwise"
+_MOST_KEPT_KEYS = 2048
+
+
+class Unshareable(Exception):
+    """The model does something that attention over a tree would get wrong."""
+
+
+class Layer(NamedTuple):
+    """The attention layer that is calling."""
+
+    module: nn.Module
+    scale: float
+    window: int | None
+
+
+class Attention(Protocol):
+    def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """[B, H, Q, D] and twice [B, G, Q, D], all for the new tokens, to [B, H, Q, D]."""
+
+
+def _dispatch(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
+) -> tuple[Tensor, None]:
+    if "forkwise_attention" not in kwargs or attention_mask is not None:
+        raise Unshareable("its layers build their own attention masks")
+    if kwargs.get("softcap") is not None or kwargs.get("s_aux") is not None:
+        raise Unshareable("its attention has a soft cap or sinks")
+    layer = Layer(module, kwargs.get("scaling") or query.shape[-1] ** -0.5, kwargs.get("sliding_window"))
+    return kwargs["forkwise_attention"](layer, query, key, value).transpose(1, 2).contiguous(), None
+
+
+AttentionInterface.register(IMPLEMENTATION, _dispatch)
+
+
+class TreeAttention:
+    """Each query attends to its own branch. Queries go in blocks, and a block reads only its ancestors."""
+
+    def __init__(self, tree: PrefixTree, nodes: Indices, device: torch.device) -> None:
+        """`nodes`, in rising order, are those that run in this pass."""
+        self._tree, self._nodes, self._device = tree, nodes, device
+        self._block_size = 128 if device.type == "cpu" else 1024
+        self._kept: dict[tuple[int, int | None], tuple[Tensor, Tensor]] = {}
+
+    def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return _BlockwiseAttention.apply(query[0], key[0], value[0], self, layer)[None]
+
+    def blocks(self, window: int | None, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Each block's queries, its keys' nodes [K], and a bias [Q, K] that hides other branches."""
+        for start in range(0, len(self._nodes), self._block_size):
+            queries = slice(start, start + self._block_size)
+            keys, bias = self._kept.get((start, window)) or self._plan(self._nodes[queries], window, dtype)
+            if len(keys) <= _MOST_KEPT_KEYS:  # Keeping long ones would make memory quadratic.
+                self._kept[start, window] = keys, bias
+            yield queries, keys, bias
+
+    def _plan(self, queries: Indices, window: int | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        ends, positions = self._tree.ends, self._tree.positions
+        keys = np.arange(queries[-1] + 1)
+        keys = keys[queries[np.searchsorted(queries, keys)] < ends[keys]]
+        if window:
+            keys = keys[positions[keys] > positions[queries].min() - window]
+
+        def tensor(values: Indices) -> Tensor:
+            return torch.as_tensor(values, device=self._device)
+
+        query, key = tensor(queries)[:, None], tensor(keys)
+        hidden = (query < key) | (query >= tensor(ends[keys]))
+        if window:
+            hidden |= tensor(positions[queries] - window)[:, None] >= tensor(positions[keys])
+        return key, hidden.new_zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, -torch.inf)
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float) -> Tensor:
+    """[H, Q, D] over twice [G, K, D], with a bias [Q, K], to [H, Q, D]."""
+    heads, count, _ = query.shape
+    groups = len(key)
+    if query.is_cpu:  # Plain products are twice as fast there as the fused kernel.
+        scores = (query * scale).reshape(groups, -1, query.shape[-1]) @ key.mT
+        weights = (scores.view(heads, count, -1) + bias).softmax(-1)
+        return (weights.view(scores.shape) @ value).view(heads, count, -1)
+    key, value = (each.repeat_interleave(heads // groups, dim=0)[None] for each in (key, value))
+    return scaled_dot_product_attention(query[None], key, value, bias, scale=scale)[0]
+
+
+class _BlockwiseAttention(torch.autograd.Function):
+    """Keeps no attention weights, and recomputes each block in the backward pass: memory is linear."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, plan: TreeAttention, layer: Layer) -> Tensor:
+        ctx.save_for_backward(query, key, value)
+        ctx.plan, ctx.layer = plan, layer
+        outputs = [
+            attend(query[:, rows], key.index_select(1, keys), value.index_select(1, keys), bias, layer.scale)
+            for rows, keys, bias in plan.blocks(layer.window, query.dtype)
+        ]
+        return torch.cat(outputs, dim=1)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
+        query, key, value = (saved.detach() for saved in ctx.saved_tensors)
+        to_query = torch.empty_like(query)
+        to_key, to_value = (each.new_zeros(each.shape, dtype=torch.float32) for each in (key, value))
+        for rows, keys, bias in ctx.plan.blocks(ctx.layer.window, query.dtype):
+            inputs = query[:, rows], key.index_select(1, keys), value.index_select(1, keys)
+            with torch.enable_grad():
+                queries, block_keys, block_values = (each.requires_grad_() for each in inputs)
+                output = attend(queries, block_keys, block_values, bias, ctx.layer.scale)
+            gradients = torch.autograd.grad(output, inputs, upstream[:, rows])
+            to_query[:, rows] = gradients[0]
+            to_key.index_add_(1, keys, gradients[1].float())
+            to_value.index_add_(1, keys, gradients[2].float())
+        return to_query, to_key.to(key.dtype), to_value.to(value.dtype), None, None

@@ -1,0 +1,89 @@
+"""Between prompts and token ids."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jinja2
+
+from forkwise.errors import UserError
+from forkwise.models.settings import PromptSettings
+from forkwise.trajectories import Prompt, Tokens
+
+
+@dataclass(frozen=True)
+class ChatFormat:
+    """A model's tokenizer, with the way that this job prompts it."""
+
+    tokenizer: Any
+    settings: PromptSettings
+    end_tokens: frozenset[int]
+    """Every token that the model's files declare to end a response."""
+    context: int
+    """The most tokens that the model can hold."""
+
+    def render(self, prompt: Prompt, **template_args: Any) -> str:
+        """The exact text that the model continues."""
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if self.settings.raw:
+            return "\n\n".join(message["content"] for message in messages)
+        if not self.tokenizer.chat_template:
+            raise UserError(
+                f"{self.tokenizer.name_or_path} has no chat template. "
+                "Set prompt.raw=true for a base model, or give one as prompt.template."
+            )
+        prefilled = messages[-1]["role"] == "assistant"
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages,
+                tokenize=False,
+                add_generation_prompt=not prefilled,
+                continue_final_message=prefilled,
+                **self.settings.template_args | template_args,
+            )
+        except jinja2.TemplateError as error:
+            raise UserError(f"The chat template failed: {error}") from error
+
+    def encode(self, prompt: Prompt, **template_args: Any) -> Tokens:
+        """A prompt's ids. A chat template writes its own special tokens, so none are added to it."""
+        text = self.render(prompt, **template_args)
+        return tuple(self.tokenizer.encode(text, add_special_tokens=self.settings.raw, verbose=False))
+
+    def prompt_limit(self, response_tokens: int) -> int:
+        """The longest prompt that is allowed, given the longest response."""
+        if self.settings.max_tokens:
+            return min(self.settings.max_tokens, self.context - 1)
+        if response_tokens >= self.context:
+            raise UserError(
+                f"sampling.max_tokens is {response_tokens:,}, which leaves no room for a prompt: "
+                f"the model's context is {self.context:,} tokens."
+            )
+        return self.context - response_tokens
+
+    def tokenize(self, text: str) -> Tokens:
+        """The ids of text that goes on from other ids."""
+        return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self.tokenizer.decode(list(tokens), skip_special_tokens=True)
+
+    def pieces(self, tokens: Sequence[int]) -> list[str]:
+        """The text that each token adds. A character that spans tokens belongs to the last of them."""
+        pieces, context, done = [], 0, 0
+        for end in range(1, len(tokens) + 1):
+            before, after = (self.tokenizer.decode(list(tokens[context:stop])) for stop in (done, end))
+            if after.endswith("\ufffd") and end - done < 4 and end < len(tokens):
+                pieces.append("")
+            else:
+                pieces.append(after[len(before) :])
+                context, done = done, end
+        return pieces
+
+    def opens_reasoning(self, prompt_tokens: Tokens) -> bool:
+        return self.tokenizer.decode(list(prompt_tokens[-8:])).rstrip().endswith("<think>")
+
+    def fingerprint(self) -> str:
+        """The same for two tokenizers just when their ids mean the same."""
+        return hashlib.sha256(json.dumps(sorted(self.tokenizer.get_vocab().items())).encode()).hexdigest()

@@ -1,0 +1,141 @@
+"""A transformers model, run over prefix trees. Shapes: N tokens, L layers, E hidden size, V vocabulary."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from forkwise.models.attention import Attention, TreeAttention
+from forkwise.models.tree import PrefixTree
+from forkwise.trajectories import Indices, Tokens
+
+_LOGITS_AT_ONCE = {"cpu": 1 << 24}
+_LOGITS_AT_ONCE_ON_ACCELERATOR = 1 << 28
+
+
+class LanguageModel(nn.Module):
+    """Splits a causal model into its decoder and its head, so that logits are made only where needed."""
+
+    def __init__(self, network: Any) -> None:
+        """`network` is a transformers model, or PEFT's wrapper of one."""
+        super().__init__()
+        self.network = network.eval()  # Dropout would make the learner disagree with the sampler.
+        self.config = network.config.get_text_config(decoder=True)
+        self.cache_shapes: dict[nn.Module, tuple[torch.Size, torch.Size]] = {}
+        """For each attention layer, one token's key and value. Empty if the model can't share prefixes."""
+        self._recompute = False
+
+    @property
+    def shares_prefixes(self) -> bool:
+        return bool(self.cache_shapes)
+
+    @property
+    def base(self) -> Any:
+        """The transformers model. An adapter's layers are inside it."""
+        return self.network.get_base_model() if hasattr(self.network, "peft_config") else self.network
+
+    @functools.cached_property
+    def device(self) -> torch.device:
+        return self.base.device
+
+    @functools.cached_property
+    def dtype(self) -> torch.dtype:
+        return self.base.dtype
+
+    @property
+    def logit_rows(self) -> int:
+        """How many tokens' logits to hold at once."""
+        most = _LOGITS_AT_ONCE.get(self.device.type, _LOGITS_AT_ONCE_ON_ACCELERATOR)
+        return max(1, most // self.config.vocab_size)
+
+    def tensor(self, values: Any) -> Tensor:
+        return torch.as_tensor(values, device=self.device)
+
+    def checkpoint_gradients(self) -> None:
+        """From now on, recomputes layers and logits in the backward pass."""
+        self._recompute = True
+        for module in self.network.modules():
+            # transformers' own switch acts only in training mode, which would turn dropout on.
+            if isinstance(module, GradientCheckpointingLayer):
+                vars(module)["forward"] = functools.partial(self._call_cheaply, module.forward)
+
+    def decode(
+        self, tokens: Tensor, positions: Tensor, attention: Attention, *, all_layers: bool = False
+    ) -> Tensor:
+        """Hidden states [B, N, E], or [B, N, L, E], of tokens [B, N] under the given attention."""
+        return self._decode(tokens, all_layers, position_ids=positions, forkwise_attention=attention)
+
+    def hidden_states(self, tree: PrefixTree, *, all_layers: bool = False) -> Tensor:
+        """Each node's final state [N, E], or its state after each layer [N, L, E], the last one normed."""
+        if self.shares_prefixes:
+            attention = TreeAttention(tree, np.arange(len(tree)), self.device)
+            tokens, positions = self.tensor(tree.tokens)[None], self.tensor(tree.positions)[None]
+            return self.decode(tokens, positions, attention, all_layers=all_layers)[0]
+        # Padding on the right needs no mask in any causal model.
+        padded = np.zeros((len(tree.paths), max(map(len, tree.paths))), dtype=np.int64)
+        rows = np.empty(len(tree), dtype=np.int64)
+        for row, path in enumerate(tree.paths):
+            padded[row, : len(path)], rows[path] = tree.tokens[path], row
+        return self._decode(self.tensor(padded), all_layers)[self.tensor(rows), self.tensor(tree.positions)]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[..., E] to [..., V]. Loading checks this against the model's own forward pass."""
+        logits = self.base.get_output_embeddings()(hidden)
+        scale = (getattr(self.config, "logit_scale", None) or 1) / getattr(self.config, "logits_scaling", 1)
+        if scale != 1:
+            logits = logits * scale
+        if cap := getattr(self.config, "final_logit_softcapping", None):
+            logits = torch.tanh(logits / cap) * cap
+        return logits
+
+    def distributions(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:
+        """Next-token log-probabilities [..., V], in fp32."""
+        logits = self.logits(hidden).float()
+        return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+
+    def forward(
+        self,
+        sequences: Sequence[Tokens],
+        scored: Sequence[Indices],
+        temperature: float = 1.0,
+        with_entropy: bool = False,
+    ) -> tuple[Tensor, Tensor]:
+        """The log-probability and the entropy (else 0) at each scored position, sequence after sequence."""
+        tree = PrefixTree([sequence[: at.max()] for sequence, at in zip(sequences, scored, strict=True)])
+        nodes = np.concatenate([path[at - 1] for path, at in zip(tree.paths, scored, strict=True)])
+        targets = np.concatenate([np.take(each, at) for each, at in zip(sequences, scored, strict=True)])
+        distinct, rows = np.unique(nodes, return_inverse=True)
+        hidden = self.hidden_states(tree).index_select(0, self.tensor(distinct))
+
+        def score(chunk: Tensor, chunk_rows: Tensor, chunk_targets: Tensor) -> Tensor:
+            distributions = self.distributions(chunk, temperature)
+            logprobs = distributions[chunk_rows, chunk_targets]
+            entropies = entropy(distributions)[chunk_rows] if with_entropy else torch.zeros_like(logprobs)
+            return torch.stack([logprobs, entropies])
+
+        chunk_of, row_in_chunk = np.divmod(rows, self.logit_rows)
+        scores = hidden.new_empty((2, len(nodes)), dtype=torch.float32)
+        for index, chunk in enumerate(hidden.split(self.logit_rows)):
+            at = np.flatnonzero(chunk_of == index)
+            inputs = chunk, self.tensor(row_in_chunk[at]), self.tensor(targets[at])
+            scores[:, self.tensor(at)] = self._call_cheaply(score, *inputs)
+        return scores[0], scores[1]
+
+    def _decode(self, tokens: Tensor, all_layers: bool, **arguments: Any) -> Tensor:
+        output = self.base.base_model(tokens, use_cache=False, output_hidden_states=all_layers, **arguments)
+        return torch.stack(output.hidden_states[1:], dim=2) if all_layers else output.last_hidden_state
+
+    def _call_cheaply(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._recompute and torch.is_grad_enabled():
+            return checkpoint(function, *args, use_reentrant=False, **kwargs)
+        return function(*args, **kwargs)
+
+
+def entropy(distributions: Tensor) -> Tensor:
+    """Of log-probabilities [..., V], in nats."""
+    return -(distributions.exp() * distributions).sum(-1)

@@ -1,0 +1,101 @@
+"""Models and tokenizers from the Hub or a folder, and back to a folder."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.utils import find_adapter_config_file
+
+from forkwise.errors import UserError
+from forkwise.models.chat import ChatFormat
+from forkwise.models.hardware import keep_heap, pick_device, pick_dtype
+from forkwise.models.language_model import LanguageModel
+from forkwise.models.settings import LoraSettings, ModelSettings, PromptSettings
+from forkwise.models.sharing import share_prefixes
+
+_HUB_ARGUMENTS = ("revision", "cache_dir", "subfolder", "trust_remote_code", "local_files_only")
+
+
+def load_chat(settings: ModelSettings, prompt: PromptSettings) -> ChatFormat:
+    """The tokenizer and what goes with it. No weights are read."""
+    arguments = _hub_arguments(settings)
+    with _naming(settings.name):
+        base, adapter = locate(settings)
+        own_tokenizer = adapter and transformers.utils.has_file(adapter, "tokenizer_config.json")
+        tokenizer = transformers.AutoTokenizer.from_pretrained(adapter if own_tokenizer else base, **arguments)
+        config = transformers.AutoConfig.from_pretrained(base, **arguments).get_text_config(decoder=True)
+        declared = [tokenizer.eos_token_id, getattr(config, "eos_token_id", None)]
+        with contextlib.suppress(OSError):  # The file is optional.
+            declared.append(transformers.GenerationConfig.from_pretrained(base, **arguments).eos_token_id)
+    if template := prompt.template:
+        tokenizer.chat_template = Path(template).read_text("utf-8-sig") if template.endswith(".jinja") else template
+    ends = [token for entry in declared for token in (entry if isinstance(entry, list) else [entry])]
+    context = getattr(config, "max_position_embeddings", None) or sys.maxsize
+    return ChatFormat(tokenizer, prompt, frozenset(ends) - {None}, context)
+
+
+def load_model(settings: ModelSettings, seed: int = 0) -> LanguageModel:
+    """The model on its device. Under LoRA, only the adapter's weights need gradients."""
+    device = pick_device(settings.device)
+    dtype = pick_dtype(settings.dtype, device)
+    if device.type == "cpu":
+        keep_heap()
+    transformers.utils.logging.disable_progress_bar()
+    with _naming(settings.name):
+        base, adapter = locate(settings)
+        arguments = settings.load_args | {"dtype": dtype}
+        network = transformers.AutoModelForCausalLM.from_pretrained(base, **arguments)
+        if adapter or settings.lora:
+            network = _adapt(network, adapter, settings.lora, seed)
+    model = LanguageModel(network.to(device))
+    share_prefixes(model)
+    return model
+
+
+def export(model: LanguageModel, chat: ChatFormat, folder: Path, *, merge_adapter: bool = False) -> None:
+    """Writes a folder for transformers, or for PEFT. Merging changes the model for good."""
+    adapted = model.network is not model.base
+    (model.network.merge_and_unload() if adapted and merge_adapter else model.network).save_pretrained(folder)
+    chat.tokenizer.save_pretrained(folder)
+
+
+def locate(settings: ModelSettings) -> tuple[str, str | None]:
+    """Where the base model is, and the adapter if the name is one."""
+    name = settings.name
+    if (path := Path(name).expanduser()).is_dir():
+        name = str((path / "model" if (path / "config.toml").exists() else path).resolve())
+        if not Path(name).is_dir():
+            raise UserError(f"The run in {path} has no model yet. Finish it with --resume.")
+    if not find_adapter_config_file(name, **_hub_arguments(settings)):
+        return name, None
+    import peft
+
+    return peft.PeftConfig.from_pretrained(name).base_model_name_or_path, name
+
+
+def _adapt(network: Any, adapter: str | None, lora: LoraSettings | None, seed: int) -> Any:
+    import peft  # It takes seconds, so full training goes without.
+
+    if adapter:
+        return peft.PeftModel.from_pretrained(network, adapter, is_trainable=True, autocast_adapter_dtype=False)
+    assert lora
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.targets)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return peft.get_peft_model(network, config, autocast_adapter_dtype=False)
+
+
+def _hub_arguments(settings: ModelSettings) -> dict[str, Any]:
+    return {name: value for name, value in settings.load_args.items() if name in _HUB_ARGUMENTS}
+
+
+@contextlib.contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"Can't load the model '{name}': {str(error).strip().splitlines()[0]}") from error

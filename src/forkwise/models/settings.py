@@ -1,0 +1,58 @@
+"""The `[model]`, `[prompt]` and `[memory]` tables."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from forkwise.settings import Settings, Switch
+
+
+class LoraSettings(Settings):
+    rank: PositiveInt = 8
+    """The rank of each update."""
+    alpha: PositiveFloat = 16
+    """Updates are scaled by alpha / rank."""
+    targets: str | list[str] = "all-linear"
+    """The modules to adapt, as PEFT's `target_modules` names them."""
+
+
+class ModelSettings(Settings):
+    name: str
+    """A Hub name or a folder: a model, a LoRA adapter (which goes on training as one), or a run."""
+    lora: Annotated[LoraSettings | None, Switch] = None
+    """Trains a new LoRA adapter on a frozen base. `true` takes the defaults."""
+    merge_adapter: bool = False
+    """Exports a LoRA run as one plain model."""
+    device: str = "auto"
+    """A torch device. "auto" takes CUDA, else MPS, else the CPU."""
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    """The precision of compute. "auto" takes bfloat16 where the hardware has it."""
+    load_args: dict[str, Any] = Field(default_factory=dict)
+    """More arguments for `from_pretrained`, such as `revision`."""
+
+
+class PromptSettings(Settings):
+    system: str | None = None
+    """A system message for each problem."""
+    raw: bool = False
+    """Gives the model the plain text, with no chat template: for base models."""
+    template: str | None = None
+    """A chat template to use in place of the tokenizer's: Jinja text, or the path of a `.jinja` file."""
+    template_args: dict[str, Any] = Field(default_factory=dict)
+    """Variables for the chat template, such as `enable_thinking`."""
+    max_tokens: PositiveInt | None = None
+    """The longest prompt. By default, the model's context less `sampling.max_tokens`."""
+    overlong: Literal["error", "skip"] = "error"
+    """What to do with a longer prompt. None is ever cut."""
+
+
+class MemorySettings(Settings):
+    tokens: PositiveInt | None = None
+    """The tokens in one pass of the model; it never changes the gradient. 1,024 on a CPU, else 8,192."""
+    cache_gb: PositiveFloat = 4
+    """The most that the embedded sampler spends on keys and values."""
+    gradient_checkpointing: bool = False
+    """Recomputes each layer and the logits in the backward pass, for about a third more time."""
+
+    def tokens_on(self, device_type: str) -> int:
+        return self.tokens or (1024 if device_type == "cpu" else 8192)

@@ -1,0 +1,74 @@
+"""The prefix tree: token sequences packed so that each shared token appears once."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from forkwise.trajectories import Indices, Tokens
+
+
+class PrefixTree:
+    """A trie whose nodes are numbered depth first.
+
+    A subtree is then a range, so node k is node q or one of its ancestors just when k <= q < ends[k].
+    """
+
+    tokens: Indices
+    positions: Indices
+    """Each node's depth: its position along its own branch."""
+    ends: Indices
+    paths: list[Indices]
+    """For each sequence, the node of each of its tokens."""
+
+    def __init__(self, sequences: Sequence[Tokens]) -> None:
+        most = sum(map(len, sequences))
+        tokens, positions, ends = np.empty((3, most), dtype=np.int64)
+        path = np.empty(0, dtype=np.int64)
+        self.paths = [path] * len(sequences)
+        size = 0
+        previous: Tokens = ()
+        for index in _depth_first(sequences):
+            sequence = sequences[index]
+            shared = shared_length(previous, sequence)
+            new = np.arange(size, size + len(sequence) - shared)
+            tokens[new], positions[new] = sequence[shared:], range(shared, len(sequence))
+            size += len(new)
+            self.paths[index] = path = np.concatenate([path[:shared], new])
+            ends[path] = size
+            previous = sequence
+        self.tokens, self.positions, self.ends = tokens[:size], positions[:size], ends[:size]
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+
+def shared_length(first: Tokens, second: Tokens) -> int:
+    """The length of the longest common prefix."""
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(np.not_equal(first[:length], second[:length]))
+    return int(differences[0]) if len(differences) else length
+
+
+def pack(sequences: Sequence[Tokens], budget: int, *, shared: bool = True) -> list[list[int]]:
+    """Splits sequences, by index, into passes of at most `budget` tokens. A longer one goes alone.
+
+    A pass costs the nodes of its tree or, when not `shared`, its rows times the longest of them.
+    """
+    order = _depth_first(sequences) if shared else sorted(range(len(sequences)), key=lambda i: len(sequences[i]))
+    passes: list[list[int]] = []
+    cost = 0
+    for index in order:
+        sequence = sequences[index]
+        if passes and shared:
+            cost += len(sequence) - shared_length(sequences[passes[-1][-1]], sequence)
+        elif passes:
+            cost = len(sequence) * (len(passes[-1]) + 1)
+        if not passes or cost > budget:
+            passes.append([])
+            cost = len(sequence)
+        passes[-1].append(index)
+    return passes
+
+
+def _depth_first(sequences: Sequence[Tokens]) -> list[int]:
+    return sorted(range(len(sequences)), key=sequences.__getitem__)

@@ -1,0 +1,102 @@
+"""Checkpoints of finished steps. They are torch's distributed checkpoints, also for one process."""
+
+import json
+import shutil
+import warnings
+from collections.abc import Callable, Collection
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch.distributed.checkpoint as dcp
+from safetensors import SafetensorError
+
+from forkwise import peers
+from forkwise.errors import UserError
+from forkwise.runs.folder import writing
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Progress:
+    step: int = 0
+    cursor: int = 0
+    """How many problems are used up. With the seed, it decides all that come next."""
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    folder: Path
+
+    def steps(self) -> list[int]:
+        return sorted(int(path.name.removeprefix("step-")) for path in self.folder.glob("step-*[0-9]"))
+
+    def save(self, progress: Progress, tensors: dict[str, Any]) -> None:
+        def write(folder: Path) -> None:
+            with warnings.catch_warnings(action="ignore"):  # That there is only one process.
+                dcp.save(tensors, checkpoint_id=folder)
+            text = json.dumps({"format": FORMAT, **asdict(progress)})
+            peers.on_leader(lambda: (folder / "progress.json").write_text(text))
+
+        write_folder(self._path(progress.step), write)
+
+    def load(self, step: int, tensors: dict[str, Any]) -> Progress:
+        """Writes into `tensors`."""
+        path = self._path(step)
+        try:
+            stored = json.loads((path / "progress.json").read_text())
+            if stored.pop("format") > FORMAT:
+                raise UserError(f"{path} was written by a later forkwise. Upgrade to resume it.")
+            with warnings.catch_warnings(action="ignore"):
+                dcp.load(tensors, checkpoint_id=path)
+        except (OSError, ValueError, dcp.CheckpointException) as error:
+            raise UserError(f"Can't read {path}: {_cause(error)}. Move it away to resume from the one before.") from error
+        return Progress(**stored)
+
+    def prune(self, keep: int, protected: Collection[int | None]) -> None:
+        for step in self.steps()[:-keep]:
+            if step not in protected:
+                _remove(self._path(step))
+
+    def _path(self, step: int) -> Path:
+        return self.folder / f"step-{step:06}"
+
+
+def write_folder(path: Path, write: Callable[[Path], object]) -> None:
+    """Has all peers fill a folder that takes the place of `path` only when it is whole."""
+    partial = path.with_name(f".{path.name}.partial")
+
+    def begin() -> None:
+        with writing(path):
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir()
+
+    def finish() -> None:
+        if path.exists():
+            _remove(path)
+        partial.rename(path)
+
+    peers.on_leader(begin)
+    try:
+        write(partial)
+    except (OSError, SafetensorError, dcp.CheckpointException) as error:
+        shutil.rmtree(partial, ignore_errors=True)
+        free = shutil.disk_usage(path.parent).free / 1e9
+        raise UserError(f"Can't write {path}: {_cause(error)} ({free:.1f} GB are free). Nothing older was touched.") from error
+    peers.on_leader(finish)
+
+
+def _remove(path: Path) -> None:
+    """Renames first, so that a kill never leaves half a folder under its own name."""
+    doomed = path.with_name(f".{path.name}.old")
+    shutil.rmtree(doomed, ignore_errors=True)
+    shutil.rmtree(path.rename(doomed))
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, dcp.CheckpointException):
+        error = next(iter(error.failures.values()))[0]
+    while error.__context__ and not isinstance(error, OSError):
+        error = error.__context__
+    return getattr(error, "strerror", None) or str(error)

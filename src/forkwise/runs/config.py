@@ -1,0 +1,120 @@
+"""A job's settings. Each part's table is defined beside the part."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+
+from forkwise.credit import CREDIT_RULES
+from forkwise.credit.base import Credit
+from forkwise.credit.group import GroupCredit
+from forkwise.credit.length import LengthSettings
+from forkwise.evaluation.settings import EvalSettings
+from forkwise.learner.losses import LOSSES, Clipped, Loss
+from forkwise.learner.settings import OptimSettings
+from forkwise.models.settings import MemorySettings, ModelSettings, PromptSettings
+from forkwise.rollouts import STRATEGIES
+from forkwise.rollouts.base import Strategy
+from forkwise.rollouts.branching import Branching
+from forkwise.rollouts.independent import Independent
+from forkwise.samplers.base import SamplingSettings
+from forkwise.settings import OneOf, Settings
+from forkwise.tasks import TASKS
+from forkwise.tasks.base import Task
+from forkwise.tasks.custom import CustomTask
+from forkwise.tasks.data import DataSettings
+from forkwise.tasks.grader import GradingSettings
+
+FORMAT = 1
+
+
+class FilterSettings(Settings):
+    drop_uniform: bool = False
+    """Drops each group whose rewards are all equal, and samples new problems in its place."""
+    max_refills: NonNegativeInt = 3
+    """The most rounds of that in a step, each of up to `problems_per_step` problems."""
+
+
+class CheckpointSettings(Settings):
+    every: NonNegativeInt = 50
+    """The steps between checkpoints. One is also saved at the end, and when a run is interrupted."""
+    keep: PositiveInt = 2
+    """How many of the latest to keep."""
+
+
+class LogSettings(Settings):
+    trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()
+    """Where to send the metrics, besides `metrics.jsonl`."""
+    groups: NonNegativeInt = 8
+    """How many of a step's problems have their rollouts saved."""
+    rollouts_mb: PositiveFloat = 200
+    """The bound on `rollouts/`. Past it, saved steps are thinned out evenly."""
+
+    @field_validator("trackers", mode="before")
+    @classmethod
+    def _allow_one(cls, given: Any) -> Any:
+        return [given] if isinstance(given, str) else given
+
+
+class Config(Settings):
+    format: int = FORMAT
+    """The version of this file's format."""
+    method: str = "grpo"
+    """The preset that the other settings build on."""
+    out: str | None = None
+    """The folder for the job's results."""
+    seed: NonNegativeInt = 0
+    """Seeds the order of problems, all sampling and a new adapter."""
+    steps: PositiveInt | None = None
+    """The length of a run."""
+    epochs: PositiveFloat | None = None
+    """The length of a run in passes over the data, in place of `steps`. With neither, it is 1."""
+    problems_per_step: PositiveInt = 8
+    """The problems whose groups make one step."""
+
+    model: ModelSettings | None = None
+    data: DataSettings = DataSettings()
+    task: Annotated[Task, OneOf(Task, TASKS)] = CustomTask()
+    reward: GradingSettings = GradingSettings()
+    prompt: PromptSettings = PromptSettings()
+    sampling: SamplingSettings = SamplingSettings()
+
+    rollout: Annotated[Strategy, OneOf(Strategy, STRATEGIES)] = Independent()
+    filter: FilterSettings = FilterSettings()
+    length: LengthSettings = LengthSettings()
+    credit: Annotated[Credit, OneOf(Credit, CREDIT_RULES)] = GroupCredit()
+    loss: Annotated[Loss, OneOf(Loss, LOSSES)] = Clipped()
+
+    optim: OptimSettings = OptimSettings()
+    memory: MemorySettings = MemorySettings()
+    eval: EvalSettings = EvalSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    log: LogSettings = LogSettings()
+
+    @field_validator("format")
+    @classmethod
+    def _refuse_later_formats(cls, version: int) -> int:
+        if version > FORMAT:
+            raise ValueError(f"this file has format {version}, and this forkwise reads {FORMAT}. Upgrade it")
+        return version
+
+    @field_validator("rollout", mode="before")
+    @classmethod
+    def _tell_the_strategy_from_its_keys(cls, table: Any) -> Any:
+        if not isinstance(table, Mapping):
+            return table
+        forks = table.keys() & Branching.model_fields.keys()
+        if forks and "group_size" in table:
+            raise ValueError(
+                "set either group_size or a fork layout, not both. A forked group has "
+                "roots * (1 + the sum of continuations) rollouts: set those, or choose a method with no forks"
+            )
+        return {"kind": "branching", **table} if forks else table
+
+    @model_validator(mode="after")
+    def _refuse_impossible_mixes(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("set either steps or epochs, not both")
+        if self.optim.mini_batches > self.problems_per_step:
+            raise ValueError("optim.mini_batches can't be more than problems_per_step: each takes whole groups")
+        return self

@@ -1,0 +1,1 @@
+"""Generation and reading at rollout time."""

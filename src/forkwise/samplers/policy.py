@@ -1,0 +1,87 @@
+"""The model as strategies and signals see it."""
+
+import hashlib
+from dataclasses import dataclass
+
+import numpy as np
+
+from forkwise import metrics
+from forkwise.errors import UserError
+from forkwise.models.chat import ChatFormat
+from forkwise.samplers.base import Completion, Generation, Reading, Sampler, SamplingSettings
+from forkwise.samplers.measures import Entropies, LogProbs, Measure
+from forkwise.trajectories import Floats, Place, Prompt, Response, Rollout, Tokens
+
+
+@dataclass(frozen=True)
+class Policy:
+    """Generates and reads. Calls that are awaited together run as one batch, and share their prefixes."""
+
+    sampler: Sampler
+    chat: ChatFormat
+    sampling: SamplingSettings
+    seed: int = 0
+
+    @property
+    def temperature(self) -> float:
+        """The temperature of `Rollout.logprobs`."""
+        return self.sampling.temperature or 1.0
+
+    def random(self, place: Place) -> np.random.Generator:
+        """Random numbers that depend on the run's seed and the place alone."""
+        return np.random.default_rng(self._seed_at(place))
+
+    async def respond(self, prompt: Prompt, place: Place, **template_args: object) -> Rollout:
+        """A fresh response."""
+        prompt_tokens = self.chat.encode(prompt, **template_args)
+        new = await self.generate(prompt_tokens, place)
+        response = Response(
+            self.chat.decode(new.tokens), new.tokens, new.truncated, self.chat.opens_reasoning(prompt_tokens)
+        )
+        return Rollout(prompt, prompt_tokens, response, new.logprobs, np.ones(len(new.tokens), bool), place)
+
+    async def fork(self, root: Rollout, position: int, place: Place) -> Rollout:
+        """A response that keeps the root's tokens before `position`, and samples the rest anew."""
+        kept = root.tokens[:position]
+        sampling = self.sampling.but(max_tokens=self.sampling.max_tokens - position)
+        new = await self.generate(root.prompt_tokens + kept, place, sampling, inherited=position)
+        tokens = kept + new.tokens
+        response = Response(self.chat.decode(tokens), tokens, new.truncated, root.response.in_reasoning)
+        logprobs = np.concatenate([root.logprobs[:position], new.logprobs])
+        written = np.concatenate([root.written[:position], np.ones(len(new.tokens), bool)])
+        return Rollout(
+            root.prompt, root.prompt_tokens, response, logprobs, written, place, parent=root, fork=position
+        )
+
+    async def generate(
+        self, prefix: Tokens, place: Place, sampling: SamplingSettings | None = None, *, inherited: int = 0
+    ) -> Completion:
+        """Continues any ids, as far as the model's context allows. The tokens count as generated."""
+        sampling = sampling or self.sampling
+        room = min(sampling.max_tokens, self.chat.context - len(prefix))
+        if room <= 0:
+            return Completion((), np.empty(0), truncated=True)
+        request = Generation(prefix, sampling.but(max_tokens=room), self._seed_at(place), inherited)
+        completion = await self.sampler.generate(request)
+        metrics.count("tokens_generated", len(completion.tokens))
+        return completion
+
+    async def logprobs(self, context: Tokens, tokens: Tokens, temperature: float = 1.0) -> Floats:
+        """The log-probability of each of `tokens`, after `context`."""
+        return await self.read(context, tokens, LogProbs(temperature))
+
+    async def entropies(self, context: Tokens, tokens: Tokens, temperature: float = 1.0) -> Floats:
+        """The entropy of the whole distribution that each of `tokens` is drawn from."""
+        return await self.read(context, tokens, Entropies(temperature))
+
+    async def read(self, context: Tokens, tokens: Tokens, measure: Measure) -> Floats:
+        """A measure of the state that predicts each of `tokens`."""
+        if not tokens:
+            return np.empty(0)
+        if (length := len(context) + len(tokens)) > self.chat.context:
+            raise UserError(f"Can't read {length:,} tokens: the model's context is {self.chat.context:,}.")
+        return await self.sampler.read(Reading(context + tokens, len(context), measure))
+
+    def _seed_at(self, place: Place) -> int:
+        key = "/".join(map(str, (self.seed, *place)))
+        return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=7).digest())

@@ -1,0 +1,43 @@
+"""HDL's reflection baseline: the model names the steps to fork at."""
+
+import re
+
+import numpy as np
+from pydantic import PositiveInt
+
+from forkwise import metrics
+from forkwise.samplers.policy import Policy
+from forkwise.settings import Settings
+from forkwise.signals.base import Scores, Signal
+from forkwise.signals.review import review
+from forkwise.trajectories import Indices, Rollout
+
+_INSTRUCTION = """\
+Below is an attempt at a problem, in numbered steps. If it failed, name the earliest step that is wrong. If it \
+succeeded, name a step that is worth doing another way. Then name a second choice. Reply in this form:
+STEP: a number
+STEP2: another number"""
+
+
+class Reflection(Signal, Settings):
+    """Shows the model its lines and the feedback, and scores the starts of the lines that it names."""
+
+    max_tokens: PositiveInt = 24
+    """The longest reply."""
+
+    async def score(self, root: Rollout, positions: Indices, policy: Policy) -> Scores:
+        pieces = policy.chat.pieces(root.tokens)
+        starts = [0, *(at for at in range(1, len(pieces)) if "\n" in pieces[at - 1] and pieces[at].strip())]
+        ends = [*starts[1:], len(pieces)]
+        lines = (policy.chat.decode(root.tokens[start:end]) for start, end in zip(starts, ends, strict=True))
+        numbered = "\n".join(f"[{number}] {line.strip()}" for number, line in enumerate(lines, 1))
+        reply = await review(root, numbered, policy, _INSTRUCTION, "STEP:", self.max_tokens)
+
+        named = [int(number) - 1 for number in re.findall(r"STEP2?:\W*(\d{1,6})", reply)[:2]]
+        values = np.full(len(positions), np.nan)
+        for rank, step in reversed(list(enumerate(named))):
+            if 0 <= step < len(starts):
+                inside = np.flatnonzero((starts[step] <= positions) & (positions < ends[step]))
+                values[inside[:1]] = 1 / (1 + rank)
+        metrics.observe("reflection/parsed", np.isfinite(values).any())
+        return Scores(values, {"reflection": reply})

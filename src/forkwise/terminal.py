@@ -1,0 +1,18 @@
+"""Standard error, where all progress goes."""
+
+import re
+
+from rich.console import Console
+
+console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def plain(text: object) -> str:
+    """Text from users or models with its control characters spelt out, so that a terminal only shows it."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def say(text: object, style: str | None = None) -> None:
+    console.print(plain(text), style=style)
