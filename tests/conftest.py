@@ -1,6 +1,11 @@
+import functools
+import hashlib
+import os
 from pathlib import Path
 
 import pytest
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tiny models are faster on one thread.
 
 
 @pytest.fixture(scope="session")
@@ -9,3 +14,54 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("the public data sets are not beside this checkout")
     return folder
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    from tests import tiny
+
+    return tiny.make_tokenizer()
+
+
+@pytest.fixture(scope="session")
+def random_model(tmp_path_factory, tokenizer):
+    """Gives the folder of a random model of one of `tiny.FAMILIES`."""
+    from tests import tiny
+
+    @functools.cache
+    def folder(family="llama"):
+        return tiny.save(tiny.make_network(family, tokenizer), tokenizer, tmp_path_factory.mktemp(family))
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def taught_model(pytestconfig, tokenizer):
+    """The folder of a Llama that works `tiny.SUMS` out in three lines, and is sometimes right."""
+    from tests import tiny
+
+    texts = tiny.worked_sums(tokenizer)
+    recipe = hashlib.sha256(repr((Path(tiny.__file__).read_text(), texts)).encode()).hexdigest()[:16]
+    folder = pytestconfig.cache.mkdir("taught") / recipe
+    if not (folder / "tokenizer.json").exists():
+        network = tiny.make_network("llama", tokenizer, hidden_size=64, intermediate_size=128, initializer_range=0.05)
+        tiny.save(tiny.teach(network, tokenizer, texts, steps=350), tokenizer, folder)
+    return str(folder)
+
+
+@pytest.fixture
+def job(taught_model, tmp_path):
+    """The settings of a run that takes a fraction of a second a step."""
+    from tests import tiny
+
+    return {
+        "model": taught_model,
+        "model.dtype": "float32",
+        "task": tiny.SUMS,
+        "steps": 2,
+        "problems_per_step": 3,
+        "sampling.max_tokens": 40,
+        "optim.lr": 3e-4,
+        "eval.limit": 4,
+        "out": tmp_path / "run",
+    }

@@ -3,8 +3,9 @@
 All peers must make the same calls here, in the same order.
 """
 
+import contextlib
 import os
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from forkwise import metrics
@@ -21,6 +22,12 @@ def size() -> int:
 
 def rank() -> int:
     return int(os.environ.get("RANK", 0)) if size() > 1 else 0
+
+
+@contextlib.contextmanager
+def joined() -> Iterator[None]:
+    """Connects the peers for the length of a job."""
+    yield
 
 
 def share(value: T) -> list[T]:

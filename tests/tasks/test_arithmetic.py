@@ -45,9 +45,7 @@ def test_solutions_are_paid_and_repeating_the_question_is_not():
     rows = MIXED.generate("eval")
 
     def rewards(respond):
-        verdicts = run(
-            gather(MIXED.verify(Problem("", row["answer"]), Response(respond(row))) for row in rows)
-        )
+        verdicts = run(gather(MIXED.verify(Problem("", row["answer"]), Response(respond(row))) for row in rows))
         return {verdict.reward for verdict in verdicts}
 
     assert rewards(lambda row: row["solution"]) == {1}

@@ -110,9 +110,7 @@ def test_both_formats_are_scored_whichever_pays(answer_format, rewards):
 def test_feedback_names_both_answers_only_when_wrong(task):
     right, wrong, none = grade(task, [("68", "68"), ("68", "67"), ("68", "Hm.")])
     assert right.feedback == "The answer is correct."
-    assert (
-        wrong.feedback == "The answer is incorrect. The predicted answer is 67. The reference answer is 68."
-    )
+    assert wrong.feedback == "The answer is incorrect. The predicted answer is 67. The reference answer is 68."
     assert none.feedback == "The answer is incorrect. No final answer was given. The reference answer is 68."
 
 

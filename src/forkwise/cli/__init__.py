@@ -7,7 +7,7 @@ import sys
 import typer
 
 from forkwise import terminal
-from forkwise.cli import grade, preview, train
+from forkwise.cli import direction, eval, forks, grade, preview, report, select, train
 from forkwise.errors import UserError
 
 app = typer.Typer(
@@ -20,6 +20,11 @@ app = typer.Typer(
 app.command("train")(train.command)
 app.command("preview")(preview.command)
 app.command("grade")(grade.command)
+app.command("eval")(eval.command)
+app.command("select")(select.command)
+app.command("forks")(forks.command)
+app.command("fit-direction")(direction.command)
+app.command("report")(report.command)
 
 
 class _Warnings(logging.Handler):

@@ -22,7 +22,9 @@ def settings(assignments: list[str] | None, **flags: Any) -> dict[str, Any]:
     """The flags that were given, and then each `--set`."""
     from forkwise.runs.layers import parse_assignments
 
-    return {key: value for key, value in flags.items() if value not in (None, [])} | parse_assignments(assignments or [])
+    return {key: value for key, value in flags.items() if value not in (None, [])} | parse_assignments(
+        assignments or []
+    )
 
 
 def result_only() -> contextlib.redirect_stdout[TextIO]:

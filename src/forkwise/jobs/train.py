@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,11 @@ from typing import Any
 from forkwise import peers
 from forkwise.errors import UserError
 from forkwise.runs.config import Config
-from forkwise.runs.folder import Line, RunFolder, writing
-from forkwise.runs.layers import load_config
+from forkwise.runs.folder import Line, RunFolder
+from forkwise.runs.layers import expand, load_config, read_recipe
 from forkwise.runs.trackers import check_installed
+
+Recipe = str | os.PathLike[str] | None
 
 
 @dataclass(frozen=True)
@@ -26,41 +29,50 @@ class TrainResult:
     """For each evaluation set, of the exported model."""
 
 
-def train(recipe: str | os.PathLike[str] | None = None, *, resume: bool = False, **settings: Any) -> TrainResult:
+def train(recipe: Recipe = None, *, resume: bool = False, **settings: Any) -> TrainResult:
     """Trains a model.
 
     `recipe` is a built-in recipe's name or a TOML file. The settings are the config's keys and tables, as in
     `train(model="...", method="hdl", task="math", data="train.jsonl", optim={"lr": 1e-5})`.
     """
-    config = load_config(recipe, settings)
-    folder = RunFolder(Path(config.out or _default_folder(Path(recipe or config.method).stem, resume)))
+    with peers.joined():
+        config, folder = _settle(recipe, settings, resume)
+
+        # These bring in torch, which takes seconds. A mistake in the settings shouldn't wait for that.
+        from forkwise.report import write_report
+        from forkwise.runs.assembly import assemble
+        from forkwise.runs.bench import open_bench
+        from forkwise.runs.preparation import needs_data
+
+        with open_bench(config, needs_train=needs_data(config)) as bench, contextlib.ExitStack() as held:
+            peers.on_leader(lambda: held.enter_context(folder.locked()))
+            loop = assemble(bench, folder)
+            exported_step = loop.run()
+            peers.on_leader(lambda: write_report([folder.path], folder.path / "report.html"))
+    lines = loop.journal.lines
+    return TrainResult(folder.path, loop.progress.step, _accuracies(lines, 0), _accuracies(lines, exported_step))
+
+
+def _settle(recipe: Recipe, settings: Mapping[str, Any], resume: bool) -> tuple[Config, RunFolder]:
+    """The run's config and its folder. To resume, only the folder need be named."""
+    named = expand(read_recipe(recipe) if recipe else {}) | expand(settings)
+    name = Path(recipe or str(named.get("method", "grpo"))).stem
+    folder = RunFolder(Path(str(named.get("out") or _default_folder(name, resume))))
     if resume and (stored := folder.stored_config()):
-        config = load_config(recipe, settings, base=stored)
+        # A run with no checkpoint starts afresh, so a job that is named in full owes nothing to the old one.
+        config = load_config(recipe, settings, base=stored if folder.has_checkpoint or "model" not in named else None)
         folder.check_resumable(config)
     else:
+        config = load_config(recipe, settings)
         folder.check_free()
     _check(config)
-
-    # These bring in torch, which takes seconds. A mistake in the settings shouldn't wait for that.
-    from forkwise.runs.assembly import assemble
-    from forkwise.runs.bench import open_bench
-
-    with open_bench(config, needs_train=True) as bench, contextlib.ExitStack() as held:
-
-        def lock() -> None:
-            with writing(folder.path):
-                held.enter_context(folder.locked())
-
-        peers.on_leader(lock)
-        loop = assemble(bench, folder)
-        loop.run()
-    lines = loop.journal.lines
-    return TrainResult(folder.path, loop.progress.step, _accuracies(lines, 0), _accuracies(lines, loop.exported_step))
+    peers.share(None)  # No peer may write before all have looked.
+    return config, folder
 
 
 def _check(config: Config) -> None:
     check_installed(config.log.trackers)
-    if config.sampling.temperature == 0:
+    if config.sampling.temperature == 0 and not config.offline:
         raise UserError("Training needs a sampling.temperature above 0. For greedy evaluation, set eval.temperature.")
 
 

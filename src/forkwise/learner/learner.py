@@ -22,7 +22,12 @@ from forkwise.trajectories import Floats, Sample
 
 class Learner:
     def __init__(
-        self, weights: Weights, loss: Loss, optim: OptimSettings, memory: MemorySettings, sampling: SamplingSettings
+        self,
+        weights: Weights,
+        loss: Loss,
+        optim: OptimSettings,
+        memory: MemorySettings,
+        sampling: SamplingSettings,
     ) -> None:
         self.weights, self._loss, self._optim = weights, loss, optim
         self._model = weights.model

@@ -93,4 +93,8 @@ class Likelihood(Loss):
         return -tokens.advantages * tokens.logprobs
 
 
-LOSSES: dict[str, type[Settings]] = {"clipped": Clipped, "sequence": SequenceClipped, "likelihood": Likelihood}
+LOSSES: dict[str, type[Settings]] = {
+    "clipped": Clipped,
+    "sequence": SequenceClipped,
+    "likelihood": Likelihood,
+}

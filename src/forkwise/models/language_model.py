@@ -64,9 +64,7 @@ class LanguageModel(nn.Module):
             if isinstance(module, GradientCheckpointingLayer):
                 vars(module)["forward"] = functools.partial(self._call_cheaply, module.forward)
 
-    def decode(
-        self, tokens: Tensor, positions: Tensor, attention: Attention, *, all_layers: bool = False
-    ) -> Tensor:
+    def decode(self, tokens: Tensor, positions: Tensor, attention: Attention, *, all_layers: bool = False) -> Tensor:
         """Hidden states [B, N, E], or [B, N, L, E], of tokens [B, N] under the given attention."""
         return self._decode(tokens, all_layers, position_ids=positions, forkwise_attention=attention)
 

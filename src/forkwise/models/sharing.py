@@ -54,7 +54,10 @@ def share_prefixes(model: LanguageModel) -> None:
 
 def _check_config(model: LanguageModel) -> None:
     """Rules out what a short trial could miss."""
-    if others := set(getattr(model.config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+    if others := set(getattr(model.config, "layer_types", None) or ()) - {
+        "full_attention",
+        "sliding_attention",
+    }:
         raise Unshareable(f"it has {' and '.join(sorted(others))} layers")
     if not model.base.is_backend_compatible():
         raise Unshareable("its attention can't be replaced")

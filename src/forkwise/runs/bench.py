@@ -11,7 +11,7 @@ from forkwise.models.language_model import LanguageModel
 from forkwise.models.loading import load_chat, load_model
 from forkwise.models.settings import ModelSettings
 from forkwise.runs.config import Config
-from forkwise.samplers.embedded import EmbeddedSampler
+from forkwise.runs.sampling import check_servers, open_sampler
 from forkwise.samplers.policy import Policy
 from forkwise.tasks.data import ProblemSet, load_train_and_eval
 from forkwise.tasks.grader import Grader
@@ -41,9 +41,10 @@ def open_bench(config: Config, *, needs_train: bool = False) -> Iterator[Bench]:
         chat = load_chat(settings, config.prompt)
         train = train and fitting(train, chat, config.sampling.max_tokens)
         evals = [fitting(each, chat, config.eval.sampling(config.sampling).max_tokens) for each in evals]
+        check_servers(config, chat)
         model = load_model(settings, config.seed)
-        policy = Policy(EmbeddedSampler(model, chat, config.memory), chat, config.sampling, config.seed)
-        yield Bench(config, model, policy, grader, train, evals)
+        with contextlib.closing(open_sampler(config, model, chat)) as sampler:
+            yield Bench(config, model, Policy(sampler, chat, config.sampling, config.seed), grader, train, evals)
 
 
 def model_settings(config: Config) -> ModelSettings:

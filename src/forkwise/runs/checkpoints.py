@@ -51,7 +51,9 @@ class Checkpoints:
             with warnings.catch_warnings(action="ignore"):
                 dcp.load(tensors, checkpoint_id=path)
         except (OSError, ValueError, dcp.CheckpointException) as error:
-            raise UserError(f"Can't read {path}: {_cause(error)}. Move it away to resume from the one before.") from error
+            raise UserError(
+                f"Can't read {path}: {_cause(error)}. Move it away to resume from the one before."
+            ) from error
         return Progress(**stored)
 
     def prune(self, keep: int, protected: Collection[int | None]) -> None:
@@ -83,7 +85,9 @@ def write_folder(path: Path, write: Callable[[Path], object]) -> None:
     except (OSError, SafetensorError, dcp.CheckpointException) as error:
         shutil.rmtree(partial, ignore_errors=True)
         free = shutil.disk_usage(path.parent).free / 1e9
-        raise UserError(f"Can't write {path}: {_cause(error)} ({free:.1f} GB are free). Nothing older was touched.") from error
+        raise UserError(
+            f"Can't write {path}: {_cause(error)} ({free:.1f} GB are free). Nothing older was touched."
+        ) from error
     peers.on_leader(finish)
 
 

@@ -13,12 +13,14 @@ from forkwise.evaluation.settings import EvalSettings
 from forkwise.learner.losses import LOSSES, Clipped, Loss
 from forkwise.learner.settings import OptimSettings
 from forkwise.models.settings import MemorySettings, ModelSettings, PromptSettings
+from forkwise.offline.settings import DifficultySettings, OfflineSettings
 from forkwise.rollouts import STRATEGIES
 from forkwise.rollouts.base import Strategy
 from forkwise.rollouts.branching import Branching
 from forkwise.rollouts.independent import Independent
 from forkwise.samplers.base import SamplingSettings
-from forkwise.settings import OneOf, Settings
+from forkwise.samplers.vllm.settings import VllmSettings
+from forkwise.settings import OneOf, Settings, Switch
 from forkwise.tasks import TASKS
 from forkwise.tasks.base import Task
 from forkwise.tasks.custom import CustomTask
@@ -80,6 +82,8 @@ class Config(Settings):
     sampling: SamplingSettings = SamplingSettings()
 
     rollout: Annotated[Strategy, OneOf(Strategy, STRATEGIES)] = Independent()
+    offline: Annotated[OfflineSettings | None, Switch] = None
+    difficulty: Annotated[DifficultySettings | None, Switch] = None
     filter: FilterSettings = FilterSettings()
     length: LengthSettings = LengthSettings()
     credit: Annotated[Credit, OneOf(Credit, CREDIT_RULES)] = GroupCredit()
@@ -87,6 +91,7 @@ class Config(Settings):
 
     optim: OptimSettings = OptimSettings()
     memory: MemorySettings = MemorySettings()
+    vllm: Annotated[VllmSettings | None, Switch] = None
     eval: EvalSettings = EvalSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     log: LogSettings = LogSettings()

@@ -8,7 +8,13 @@ from forkwise.runs.folder import Line
 
 class Display:
     def __init__(self, first_step: int, steps: int) -> None:
-        columns = SpinnerColumn(), "{task.description}", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+        columns = (
+            SpinnerColumn(),
+            "{task.description}",
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeRemainingColumn(),
+        )
         self._bar = Progress(
             *columns,
             console=terminal.console,

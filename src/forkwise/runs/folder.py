@@ -19,13 +19,19 @@ from forkwise.runs.records import json_line
 
 Line = dict[str, Any]
 
-_FREE_ON_RESUME = re.compile(r"(out|steps|epochs|memory|eval|checkpoint|log|vllm|data\.eval|model\.(device|merge_adapter))\b")
+_FREE_ON_RESUME = re.compile(
+    r"(out|steps|epochs|memory|eval|checkpoint|log|vllm|data\.eval|model\.(device|merge_adapter))\b"
+)
 """The settings that don't change what a run's finished steps mean."""
 
 
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+
+    @property
+    def has_checkpoint(self) -> bool:
+        return any(self.path.glob("checkpoints/step-*"))
 
     def stored_config(self) -> Table | None:
         file = self.path / "config.toml"
@@ -41,7 +47,7 @@ class RunFolder:
 
     def check_resumable(self, config: Config) -> None:
         """Refuses to go on as another job. A run with no checkpoint has nothing to lose, and starts afresh."""
-        if not any(self.path.glob("checkpoints/step-*")):
+        if not self.has_checkpoint:
             if (self.path / "model").exists():
                 raise UserError(
                     f"{self.path} has a trained model but no checkpoint, so it can't resume. "
@@ -58,11 +64,11 @@ class RunFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = filelock.FileLock(self.path / ".lock").acquire(timeout=0)
-        except filelock.Timeout as error:
-            raise UserError(f"Another process is training in {self.path}.") from error
+        with writing(self.path / ".lock") as path:
+            try:
+                lock = filelock.FileLock(path).acquire(timeout=0)
+            except filelock.Timeout as error:
+                raise UserError(f"Another process is working in {self.path}.") from error
         with lock:
             yield
 

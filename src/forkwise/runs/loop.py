@@ -24,7 +24,12 @@ class Loop:
     """Goes on from the folder's latest checkpoint, if it has one."""
 
     def __init__(
-        self, bench: Bench, policies: Mapping[str, Policy], trainees: Mapping[str, Trainee], source: Source, folder: RunFolder
+        self,
+        bench: Bench,
+        policies: Mapping[str, Policy],
+        trainees: Mapping[str, Trainee],
+        source: Source,
+        folder: RunFolder,
     ) -> None:
         self._bench, self._policies, self._trainees = bench, policies, trainees
         self._source, self._folder = source, folder
@@ -41,7 +46,8 @@ class Loop:
         chats = {name: policy.chat for name, policy in policies.items()}
         self.journal = Journal(folder, config, chats, self.progress.step, self.steps)
 
-    def run(self) -> None:
+    def run(self) -> int:
+        """Gives the step whose weights were exported."""
         with contextlib.closing(self.journal), self._interrupts.handled():
             try:
                 self._evaluate_if_due()
@@ -55,7 +61,7 @@ class Loop:
                     terminal.say(f"Saved step {self.progress.step} in {self._folder.path}. Add --resume to go on.")
                 raise
             self._save()
-            self._export()
+            return self._export()
 
     def step(self) -> None:
         step = self.progress.step + 1
@@ -98,7 +104,9 @@ class Loop:
 
     def _out_of_patience(self) -> bool:
         best = self._best_step()
-        return best is not None and sum(step > best for step in self.journal.accuracies()) >= (self._config.eval.patience or 0)
+        return best is not None and sum(step > best for step in self.journal.accuracies()) >= (
+            self._config.eval.patience or 0
+        )
 
     def _save(self) -> bool:
         """Says whether the run now has a checkpoint."""
@@ -118,13 +126,14 @@ class Loop:
     def _state(self) -> dict[str, Any]:
         return {name: trainee.learner.state() for name, trainee in self._trainees.items()}
 
-    def _export(self) -> None:
-        self.exported_step = self.progress.step
+    def _export(self) -> int:
+        step = self.progress.step
         if (best := self._best_step()) and best in self._checkpoints.steps():
-            self.exported_step = self._restore(best).step
+            step = self._restore(best).step
         for name, trainee in self._trainees.items():
 
             def write(folder: Path, trainee: Trainee = trainee) -> None:
                 peers.on_leader(lambda: trainee.export(folder))
 
             write_folder(self._folder.path / ("model" if name == MAIN_POLICY else name), write)
+        return step

@@ -49,9 +49,7 @@ class Policy:
         response = Response(self.chat.decode(tokens), tokens, new.truncated, root.response.in_reasoning)
         logprobs = np.concatenate([root.logprobs[:position], new.logprobs])
         written = np.concatenate([root.written[:position], np.ones(len(new.tokens), bool)])
-        return Rollout(
-            root.prompt, root.prompt_tokens, response, logprobs, written, place, parent=root, fork=position
-        )
+        return Rollout(root.prompt, root.prompt_tokens, response, logprobs, written, place, parent=root, fork=position)
 
     async def generate(
         self, prefix: Tokens, place: Place, sampling: SamplingSettings | None = None, *, inherited: int = 0

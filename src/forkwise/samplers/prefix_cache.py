@@ -95,7 +95,14 @@ class PrefixCache:
         return max(matches, key=len, default=np.empty(0, dtype=np.int64))
 
     def _attend(
-        self, plan: TreeAttention, slots: Tensor, new: Tensor, layer: Layer, query: Tensor, key: Tensor, value: Tensor
+        self,
+        plan: TreeAttention,
+        slots: Tensor,
+        new: Tensor,
+        layer: Layer,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
     ) -> Tensor:
         keys, values = self.stores[layer.module]
         keys.index_copy_(1, new, key[0])

@@ -132,7 +132,11 @@ class PaddedRows:
         self._mask = torch.cat([self._mask, torch.ones_like(new)], dim=1)
         positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -inputs.shape[1] :]
         output = self._model.base.base_model(
-            inputs, attention_mask=self._mask, position_ids=positions, past_key_values=self._cache, use_cache=True
+            inputs,
+            attention_mask=self._mask,
+            position_ids=positions,
+            past_key_values=self._cache,
+            use_cache=True,
         )
         self._cache = output.past_key_values
         return self._model.logits(output.last_hidden_state[:, -1])

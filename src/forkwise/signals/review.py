@@ -4,9 +4,7 @@ from forkwise.samplers.policy import Policy
 from forkwise.trajectories import Problem, Rollout
 
 
-async def review(
-    root: Rollout, attempt: str, policy: Policy, instruction: str, opening: str, max_tokens: int
-) -> str:
+async def review(root: Rollout, attempt: str, policy: Policy, instruction: str, opening: str, max_tokens: int) -> str:
     """The reply, which is made to start with `opening`: that keeps small and base models to the form."""
     # The instruction comes first, so that all reviews share its prefill.
     request = (

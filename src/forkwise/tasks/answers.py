@@ -120,6 +120,4 @@ def _joins(gap: str) -> bool:
 
 
 def _bare(value: re.Match[str]) -> str:
-    return (
-        re.sub(r"^(?:\$+|\\[(\[])|(?:\$+|\\[)\]])$", "", value[0]).strip() if value["formula"] else value[0]
-    )
+    return re.sub(r"^(?:\$+|\\[(\[])|(?:\$+|\\[)\]])$", "", value[0]).strip() if value["formula"] else value[0]

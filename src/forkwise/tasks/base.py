@@ -27,7 +27,7 @@ class Task(Settings, ABC):
     probe_length: ClassVar[int] = 1
     """How many tokens after the suffix show what it believes."""
 
-    def check(self) -> None:  # noqa: B027
+    def check(self) -> None:
         """Raises a UserError if this machine can't run the verifier. It is called before a model loads."""
 
     def generate(self, split: Split) -> Sequence[Mapping[str, Any]] | None:

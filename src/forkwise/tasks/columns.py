@@ -29,12 +29,14 @@ def column_names(rows: Sequence[Row]) -> list[str]:
     return list(dict.fromkeys(name for row in rows for name in row.values))
 
 
-def choose_columns(rows: Sequence[Row], task: Task, named: Mapping[str, str | None]) -> dict[str, str]:
+def choose_columns(
+    rows: Sequence[Row], task: Task, named: Mapping[str, str | None], *, needs_prompt: bool = True
+) -> dict[str, str]:
     """The column for each role: the one that the user named, or the task's first that holds anything."""
     usual = {"prompt": task.prompt_columns, "answer": task.answer_columns, "solution": task.solution_columns}
     candidates = {role: [name] if (name := named.get(role)) else usual[role] for role in usual}
     chosen = {role: name for role in usual if (name := _first_filled(rows, candidates[role]))}
-    needed = {"prompt": True, "answer": task.needs_answer and "solution" not in chosen}
+    needed = {"prompt": needs_prompt, "answer": task.needs_answer and "solution" not in chosen}
     for role in usual:
         if role not in chosen and (named.get(role) or needed.get(role)):
             raise UserError(_no_column(rows, role, candidates[role]))
@@ -45,14 +47,14 @@ def make_problem(values: Mapping[str, Any], origin: str, columns: Mapping[str, s
     """The problem in a row, as the task prepares it. A ValueError says why there is none."""
     cells = {role: value_at(values, name) for role, name in columns.items()}
     filled = {role: value for role, value in cells.items() if not _is_blank(value)}
-    if "prompt" not in filled:
+    if "prompt" in columns and "prompt" not in filled:
         raise ValueError(f"'{columns['prompt']}' is empty")
     answer, solution = filled.get("answer"), filled.get("solution")
     if not isinstance(solution, str):
         solution = None
     if task.needs_answer and answer is None and solution is None:
         raise ValueError("it has no answer")
-    return task.prepare(Problem(_as_prompt(filled["prompt"]), answer, solution, values, origin))
+    return task.prepare(Problem(_as_prompt(filled.get("prompt", "")), answer, solution, values, origin))
 
 
 def _first_filled(rows: Sequence[Row], candidates: Sequence[str]) -> str | None:

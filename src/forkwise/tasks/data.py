@@ -4,7 +4,7 @@ import hashlib
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, groupby, islice
 from pathlib import Path
@@ -70,6 +70,10 @@ class DataSettings(Settings):
     solution_column: str | None = None
     """The column with a worked solution."""
 
+    @property
+    def named_columns(self) -> dict[str, str | None]:
+        return {"prompt": self.prompt_column, "answer": self.answer_column, "solution": self.solution_column}
+
 
 @dataclass(frozen=True)
 class ProblemSet:
@@ -83,9 +87,7 @@ class ProblemSet:
     """For each row that was left out: its file, its number and the reason."""
 
 
-def read_problems(
-    source: Any, task: Task, data: DataSettings, system_prompt: str | None = None
-) -> ProblemSet:
+def read_problems(source: Any, task: Task, data: DataSettings, system_prompt: str | None = None) -> ProblemSet:
     """The problems in one source or several, read as training data is: with `data.split` and `data.limit`."""
     return _frame(_read_train(_as_sources(source), task, data), task, system_prompt)
 
@@ -121,11 +123,15 @@ def _eval_sources(data: DataSettings) -> Sequence[Source]:
     return data.eval or (with_splits if data.eval_split else ())
 
 
-def _read_train(sources: Sequence[Source], task: Task, data: DataSettings) -> ProblemSet:
+def read_train_rows(sources: Sequence[Source], data: DataSettings) -> Iterator[Row]:
     if not sources:
         raise UserError("The data has no rows.")
     rows = chain.from_iterable(read_rows(source, data.subset, data.split) for source in sources)
-    return _collect("+".join(map(_short_name, sources)), islice(rows, data.limit), task, data)
+    return islice(rows, data.limit)
+
+
+def _read_train(sources: Sequence[Source], task: Task, data: DataSettings) -> ProblemSet:
+    return _collect("+".join(map(_short_name, sources)), read_train_rows(sources, data), task, data)
 
 
 def _generate(task: Task, split: Split, limit: int | None = None) -> ProblemSet | None:
@@ -137,13 +143,12 @@ def _generate(task: Task, split: Split, limit: int | None = None) -> ProblemSet 
 
 
 def _collect(name: str, rows: Iterable[Row], task: Task, data: DataSettings) -> ProblemSet:
-    named = {"prompt": data.prompt_column, "answer": data.answer_column, "solution": data.solution_column}
     problems: list[Problem] = []
     skipped: list[str] = []
     used: dict[str, dict[str, None]] = {}
     for _, file_rows in groupby(rows, key=lambda row: row.source):  # Each file has columns of its own.
         table = list(file_rows)
-        columns = choose_columns(table, task, named)
+        columns = choose_columns(table, task, data.named_columns)
         for role, column in columns.items():
             used.setdefault(role, {})[column] = None
         blank = dict.fromkeys(column_names(table))  # A reward may count on a column that a JSON row omits.
@@ -203,24 +208,22 @@ def _warn_of_overlap(train: ProblemSet, evals: Sequence[ProblemSet]) -> None:
     trained = set(map(_fingerprint, train.problems))
     for each in evals:
         if count := sum(_fingerprint(problem) in trained for problem in each.problems):
-            logger.warning(
-                "%d of %d prompts of %s are also trained on.", count, len(each.problems), each.name
-            )
+            logger.warning("%d of %d prompts of %s are also trained on.", count, len(each.problems), each.name)
 
 
 def _frame(bare: ProblemSet, task: Task, system_prompt: str | None) -> ProblemSet:
-    """Adds the instruction and the system prompt."""
-    problems = []
-    for problem in bare.problems:
-        prompt = with_note(problem.prompt, task.instruction) if task.instruction else problem.prompt
-        if system_prompt:
-            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            own = [message["content"] for message in messages if message["role"] == "system"]
-            if own and own != [system_prompt]:
-                raise UserError(
-                    f"{problem.origin} has a system message of its own, and the job sets another. "
-                    "Remove one of the two."
-                )
-            prompt = messages if own else [{"role": "system", "content": system_prompt}, *messages]
-        problems.append(replace(problem, prompt=prompt))
-    return replace(bare, problems=problems)
+    return replace(bare, problems=[framed(problem, task, system_prompt) for problem in bare.problems])
+
+
+def framed(problem: Problem, task: Task, system_prompt: str | None) -> Problem:
+    """The problem with the instruction and the system prompt."""
+    prompt = with_note(problem.prompt, task.instruction) if task.instruction else problem.prompt
+    if system_prompt:
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        own = [message["content"] for message in messages if message["role"] == "system"]
+        if own and own != [system_prompt]:
+            raise UserError(
+                f"{problem.origin} has a system message of its own, and the job sets another. Remove one of the two."
+            )
+        prompt = messages if own else [{"role": "system", "content": system_prompt}, *messages]
+    return replace(problem, prompt=prompt)

@@ -130,9 +130,7 @@ def _read_file(path: Path) -> Numbered:
 
 
 def _read_lines(path: Path) -> list[str]:
-    too_large = UserError(
-        f"{path} holds over {MAX_TEXT_BYTES // 2**20} MiB of text. Split it, or save it as Parquet."
-    )
+    too_large = UserError(f"{path} holds over {MAX_TEXT_BYTES // 2**20} MiB of text. Split it, or save it as Parquet.")
     if path.stat().st_size > MAX_TEXT_BYTES:
         raise too_large
     with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as stream:
@@ -196,9 +194,7 @@ def _read_cells(path: Path) -> Iterator[tuple[int, list[str]]]:
             if any(cell.strip() for cell in cells):
                 yield number, cells
     except csv.Error as error:
-        raise UserError(
-            f"{path}, row {number + 1}: a quote is misplaced or never closed ({error})."
-        ) from error
+        raise UserError(f"{path}, row {number + 1}: a quote is misplaced or never closed ({error}).") from error
 
 
 def _first_text(lines: list[str]) -> str:

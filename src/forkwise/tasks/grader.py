@@ -61,9 +61,7 @@ class Grader:
         self._weights = {} if isinstance(task, CustomTask) else {TASK: settings.task_weight}
         self._weights |= {reward.name: reward.weight for reward in settings.functions}
         if not self._weights:
-            raise UserError(
-                "Nothing can judge a response: choose a task with a verifier, or set reward.functions."
-            )
+            raise UserError("Nothing can judge a response: choose a task with a verifier, or set reward.functions.")
         if not any(self._weights.values()):
             raise UserError("Every reward has a weight of 0, so there is nothing to learn from.")
         self._decider = _choose_decider(settings.correct, list(self._weights))
@@ -143,8 +141,7 @@ class Grader:
             raise UserError(f"reward.correct = '{name}' could mean {' or '.join(found)}. Write one in full.")
         if not found and all(components[term] is not None for term in self._weights):
             raise UserError(
-                f"reward.correct = '{name}', but {problem.origin} got no such score. "
-                + suggest(name, components)
+                f"reward.correct = '{name}', but {problem.origin} got no such score. " + suggest(name, components)
             )
         return any((components[key] or 0) >= 1 for key in found)
 

@@ -140,9 +140,7 @@ def trl_reward(function: Callable[..., Any], *, weight: float = 1.0, name: str =
     return Reward(function=function, weight=weight, name=name, kwargs=kwargs, form="trl")
 
 
-def verl_reward(
-    function: Callable[..., Any], *, weight: float = 1.0, name: str = "", **kwargs: Any
-) -> Reward:
+def verl_reward(function: Callable[..., Any], *, weight: float = 1.0, name: str = "", **kwargs: Any) -> Reward:
     """A `compute_score` that was written for verl."""
     return Reward(function=function, weight=weight, name=name, kwargs=kwargs, form="verl")
 
@@ -197,8 +195,7 @@ def _trl_keywords(problem: Problem, responses: Sequence[Response]) -> dict[str, 
         **{name: [value] * len(responses) for name, value in columns.items()},
         "prompts": [problem.prompt] * len(responses),
         "completions": [
-            [{"role": "assistant", "content": response.text}] if is_chat else response.text
-            for response in responses
+            [{"role": "assistant", "content": response.text}] if is_chat else response.text for response in responses
         ],
         "completion_ids": [list(response.tokens) for response in responses],
     }

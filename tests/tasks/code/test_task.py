@@ -76,9 +76,7 @@ def test_the_prompt_shows_one_test():
     ],
 )
 def test_a_function_may_be_continued_or_rewritten(grade, response, reward):
-    assert (
-        grade(response, CHECK, {"prompt": STUB, "entry_point": "root"}, scoring="fraction").reward == reward
-    )
+    assert grade(response, CHECK, {"prompt": STUB, "entry_point": "root"}, scoring="fraction").reward == reward
 
 
 def test_reasoning_is_not_graded(grade):

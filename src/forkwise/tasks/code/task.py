@@ -79,9 +79,7 @@ class CodeTask(Task):
             prompt = _introduce_names(problem, suite)
             if reference and suite["stub"] and not defines(reference, suite["names"]):
                 reference = suite["stub"] + reference
-        return replace(
-            problem, prompt=prompt, answer=suite, solution=fenced(reference) if reference else None
-        )
+        return replace(problem, prompt=prompt, answer=suite, solution=fenced(reference) if reference else None)
 
     async def verify(self, problem: Problem, response: Response) -> Verdict:
         suite = problem.answer

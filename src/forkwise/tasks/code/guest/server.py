@@ -36,8 +36,7 @@ def main(sources: list[str], link: int) -> None:
         return container[key]
 
     operations: dict[str, Callable[..., Any]] = {
-        operation.__name__: operation
-        for operation in (look_up, call, getattr, setattr, getitem, iter, next, len, bool)
+        operation.__name__: operation for operation in (look_up, call, getattr, setattr, getitem, iter, next, len, bool)
     }
     with open(link, "rb") as requests, open(link, "wb", closefd=False) as replies:
         for line in requests:

@@ -17,9 +17,7 @@ if TYPE_CHECKING:
 _TYPES = (bool, int, float, complex, str, bytes, bytearray, list, tuple, set, frozenset, dict)
 _CONSTANTS = {str(value).replace(" ", ""): value for value in (None, True, False, *_TYPES)}
 _CONSTANT_NAMES = {id(value): name for name, value in _CONSTANTS.items()}
-_COLLECTIONS: dict[str, Any] = {
-    kind.__name__: kind for kind in (list, tuple, set, frozenset, bytes, bytearray)
-}
+_COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, bytes, bytearray)}
 
 # Classes that cross as the arguments of their constructor.
 _RECORDS: dict[str, Callable[[Any], list[Any]]] = {

@@ -1,0 +1,16 @@
+"""Chooses between one process's learner and a sharded one."""
+
+from forkwise.learner.learner import Learner
+from forkwise.learner.losses import Loss
+from forkwise.learner.settings import OptimSettings
+from forkwise.learner.weights import Weights
+from forkwise.models.language_model import LanguageModel
+from forkwise.models.settings import MemorySettings
+from forkwise.samplers.base import SamplingSettings
+
+
+def learner_for(
+    model: LanguageModel, loss: Loss, optim: OptimSettings, memory: MemorySettings, sampling: SamplingSettings
+) -> Learner:
+    """`model` is the copy that samples. It has the new weights after each update."""
+    return Learner(Weights(model, optim), loss, optim, memory, sampling)

@@ -1,0 +1,1 @@
+"""Samples once, and keeps the responses and tokens that teach most."""

@@ -1,0 +1,7 @@
+"""The `[vllm]` table."""
+
+from forkwise.settings import Settings
+
+
+class VllmSettings(Settings):
+    pass
