@@ -40,3 +40,16 @@ class Entropies(Measure):
         from forkwise.models.language_model import entropy
 
         return entropy(model.distributions(hidden, self.temperature))
+
+
+@dataclass(frozen=True)
+class TopTokens(Measure):
+    """[N, 2, k]: the ids of the k likeliest tokens, best first, and their log-probabilities at temperature 1."""
+
+    k: int = 20
+
+    def __call__(self, model: LanguageModel, hidden: Tensor, targets: Tensor) -> Tensor:
+        import torch
+
+        logprobs, ids = model.distributions(hidden).topk(self.k)
+        return torch.stack([ids.to(logprobs.dtype), logprobs], dim=1)  # fp32 is exact for ids below 2 ** 24.
