@@ -1,10 +1,13 @@
 """The `[offline]` and `[difficulty]` tables."""
 
+from typing import Literal
+
 from forkwise.settings import Settings
 
 
 class OfflineSettings(Settings):
-    pass
+    responses: Literal["solutions"] = "solutions"
+    """Which responses to train on."""
 
 
 class DifficultySettings(Settings):

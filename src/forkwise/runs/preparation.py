@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from forkwise.offline.solutions import solutions_of
 from forkwise.runs.bench import Bench
 from forkwise.runs.config import Config
 from forkwise.trajectories import Problem, Sample
@@ -18,4 +19,5 @@ def training_problems(bench: Bench, folder: Path) -> Sequence[Problem]:
 
 
 def offline_examples(bench: Bench, folder: Path) -> Sequence[Sequence[Sample]]:
-    raise NotImplementedError
+    assert bench.train
+    return solutions_of(bench.train, bench.policy.chat)
