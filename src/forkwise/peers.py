@@ -3,7 +3,9 @@
 All peers must make the same calls here, in the same order.
 """
 
+import atexit
 import contextlib
+import datetime
 import os
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -14,6 +16,9 @@ from forkwise.scheduling import gather, run
 
 T = TypeVar("T")
 Item = TypeVar("Item")
+
+_PATIENCE = datetime.timedelta(hours=12)
+"""A peer may wait through another's longest rollouts. One that dies is noticed at once, by torchrun."""
 
 
 def size() -> int:
@@ -26,8 +31,33 @@ def rank() -> int:
 
 @contextlib.contextmanager
 def joined() -> Iterator[None]:
-    """Connects the peers for the length of a job."""
-    yield
+    """Connects the peers for a job. They stay connected for any that follow in the same script."""
+    if size() == 1:
+        yield
+        return
+    import torch.distributed
+
+    if not torch.distributed.is_initialized():
+        _connect()
+        atexit.register(torch.distributed.destroy_process_group)
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, UserError):  # The others may be in mid-step, and a goodbye would wait for them.
+            atexit.unregister(torch.distributed.destroy_process_group)
+        raise
+
+
+def _connect() -> None:
+    import torch.distributed
+
+    if missing := [name for name in ("RANK", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
+        raise UserError(f"WORLD_SIZE is {size()}, but {missing[0]} is not set. Start several processes with torchrun.")
+    if gpus := torch.cuda.device_count():
+        if (gpu := int(os.environ["LOCAL_RANK"])) >= gpus:
+            raise UserError(f"This machine has more processes than its {gpus} GPUs. Lower --nproc-per-node.")
+        torch.cuda.set_device(gpu)
+    torch.distributed.init_process_group("cpu:gloo,cuda:nccl" if gpus else "gloo", timeout=_PATIENCE)
 
 
 def share(value: T) -> list[T]:

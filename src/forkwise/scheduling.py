@@ -107,7 +107,9 @@ def run(coroutine: Coroutine[Any, Any, T]) -> T:
     task = loop.create_task(coroutine)
 
     def spin() -> None:
-        loop.run_until_complete(asyncio.wait([task]))
+        while not task.done():
+            with contextlib.suppress(SystemExit, KeyboardInterrupt):  # These stop a loop on their way up to `task`.
+                loop.run_until_complete(asyncio.wait([task]))
         if task.cancelled() or task.exception():
             with asyncio.Runner(loop_factory=lambda: loop):
                 pass  # Leaving a runner cancels the other tasks, and closes the loop.

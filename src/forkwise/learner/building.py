@@ -1,5 +1,7 @@
 """Chooses between one process's learner and a sharded one."""
 
+from forkwise import peers
+from forkwise.errors import UserError
 from forkwise.learner.learner import Learner
 from forkwise.learner.losses import Loss
 from forkwise.learner.settings import OptimSettings
@@ -13,4 +15,10 @@ def learner_for(
     model: LanguageModel, loss: Loss, optim: OptimSettings, memory: MemorySettings, sampling: SamplingSettings
 ) -> Learner:
     """`model` is the copy that samples. It has the new weights after each update."""
-    return Learner(Weights(model, optim), loss, optim, memory, sampling)
+    if peers.size() == 1:
+        return Learner(Weights(model, optim), loss, optim, memory, sampling)
+    if model.device.type == "mps":
+        raise UserError("Several processes can't train on MPS. Start one, without torchrun.")
+    from forkwise.learner.sharded import ShardedLearner, ShardedWeights  # FSDP takes a second to import.
+
+    return ShardedLearner(ShardedWeights(model, optim), loss, optim, memory, sampling)

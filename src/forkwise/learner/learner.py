@@ -11,7 +11,7 @@ from torch import Tensor
 
 from forkwise import metrics
 from forkwise.learner.losses import MOST_LOG_RATIO, Loss, Trained
-from forkwise.learner.passes import Pass, plan_passes
+from forkwise.learner.passes import PADDING, Pass, Weighed, into_passes, weigh
 from forkwise.learner.settings import OptimSettings
 from forkwise.learner.weights import Weights
 from forkwise.models.language_model import LanguageModel
@@ -46,7 +46,6 @@ class Learner:
         batches = [passes for passes in planned if passes]
         rate = self._optim.rate(step, steps)
         metrics.observe("lr", rate)
-        metrics.count("tokens_trained", sum(len(each.shares) for passes in batches for each in passes))
         metrics.count("updates", 0)
 
         # The first mini-batch meets the weights that sampled it, so only later ones need a pass for those.
@@ -58,13 +57,14 @@ class Learner:
             norm = self.weights.step(rate, self._optim.max_grad_norm)
             metrics.observe("grad_norm", norm)
             metrics.count("updates" if math.isfinite(norm) else "updates_not_finite")
+        metrics.count("tokens_trained", int(totals["tokens"]))
         if batches:
             self._conclude(totals, len(batches))
 
     def plan(self, samples: Sequence[Sample]) -> list[Pass]:
-        loss, shared = self._loss, self._model.shares_prefixes
-        skip_flat = not loss.kl and not loss.entropy_target
-        return plan_passes(samples, loss.average, self._limit, self._budget, shared=shared, skip_flat=skip_flat)
+        """This process's passes for a mini-batch."""
+        skip_flat = not self._loss.kl and not self._loss.entropy_target
+        return self._passes(weigh(samples, self._loss.average, self._limit, skip_flat=skip_flat))
 
     def accumulate(self, passes: Sequence[Pass], old: Sequence[Tensor] | None = None) -> dict[str, float]:
         """Adds a mini-batch's gradient to the weights' own. Gives sums over its tokens, for the log."""
@@ -75,12 +75,16 @@ class Learner:
         totals: defaultdict[str, float] = defaultdict(float)
         for index, each in enumerate(passes):
             sums = self._backward(each, old[index] if old else None, references[index] if references else None)
-            for name, value in sums.items():
-                totals[name] += float(value.detach().sum())
+            if each is not PADDING:
+                for name, value in sums.items():
+                    totals[name] += float(value.detach().sum())
         return totals
 
     def state(self) -> dict[str, Any]:
         return {"parameters": self.weights.state(), "entropy_weight": self._entropy_weight}
+
+    def _passes(self, samples: list[Weighed]) -> list[Pass]:
+        return into_passes(samples, self._budget, shared=self._model.shares_prefixes)
 
     def _backward(self, batch: Pass, old: Tensor | None, reference: Tensor | None) -> dict[str, Tensor]:
         loss = self._loss

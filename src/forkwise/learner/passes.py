@@ -1,12 +1,27 @@
 """Splits a mini-batch into passes that fit the memory budget, in a way that leaves its gradient the same."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from forkwise.models.tree import pack
+from forkwise.models.tree import count_nodes, pack
 from forkwise.trajectories import Floats, Indices, Sample, Tokens
+
+
+class Weighed(NamedTuple):
+    """A sample whose part in the loss is settled, whichever pass or process it goes to."""
+
+    sample: Sample
+    trained: Indices
+    """Which of its response tokens have a weight."""
+    denominator: int
+
+    @property
+    def sequence(self) -> Tokens:
+        return self.sample.prompt_tokens + self.sample.tokens[: self.trained[-1] + 1]
 
 
 @dataclass(frozen=True)
@@ -23,34 +38,52 @@ class Pass:
     samples: Indices
 
 
-def plan_passes(
-    samples: Sequence[Sample], average: str, limit: int, budget: int, *, shared: bool, skip_flat: bool
-) -> list[Pass]:
+PADDING = Pass([(0, 0)], [np.array([1])], np.zeros(1), np.full(1, np.nan), np.zeros(1), np.array([0]))
+"""Has no gradient. A process runs it to take part in the passes of others."""
+
+
+def weigh(samples: Sequence[Sample], average: str, limit: int, *, skip_flat: bool) -> list[Weighed]:
     """`limit` is the longest response. With `skip_flat`, samples with no advantage count, but don't run."""
     samples = [sample for sample in samples if sample.weights.any()]
-    sizes = [np.count_nonzero(sample.weights) for sample in samples]
+    sizes = [int(np.count_nonzero(sample.weights)) for sample in samples]
     denominators = {
         "token": [sum(sizes)] * len(samples),
         "response": [size * len(samples) for size in sizes],
         "constant": [limit * len(samples)] * len(samples),
     }[average]
-    running = [
-        (sample, np.flatnonzero(sample.weights), denominator)
+    return [
+        Weighed(sample, np.flatnonzero(sample.weights), denominator)
         for sample, denominator in zip(samples, denominators, strict=True)
         if not skip_flat or sample.advantages[sample.weights != 0].any()
     ]
-    sequences = [sample.prompt_tokens + sample.tokens[: at[-1] + 1] for sample, at, _ in running]
-    passes = []
-    for indices in pack(sequences, budget, shared=shared):
-        part = [running[index] for index in indices]
-        passes.append(
-            Pass(
-                sequences=[sequences[index] for index in indices],
-                positions=[len(sample.prompt_tokens) + at for sample, at, _ in part],
-                advantages=np.concatenate([sample.advantages[at] for sample, at, _ in part]),
-                sampler_logprobs=np.concatenate([sample.logprobs[at] for sample, at, _ in part]),
-                shares=np.concatenate([sample.weights[at] / denominator for sample, at, denominator in part]),
-                samples=np.repeat(np.arange(len(part)), [len(at) for _, at, _ in part]),
-            )
-        )
-    return passes
+
+
+def deal(samples: Sequence[Weighed], hands: int) -> list[list[Weighed]]:
+    """Shares with about as many tokens each. The samples of one prompt form a tree, and stay together."""
+    trees: defaultdict[Tokens, list[Weighed]] = defaultdict(list)
+    for each in samples:
+        trees[each.sample.prompt_tokens].append(each)
+    sizes = {prompt: count_nodes([each.sequence for each in tree]) for prompt, tree in trees.items()}
+    shares: list[list[Weighed]] = [[] for _ in range(hands)]
+    loads = [0] * hands
+    for prompt in sorted(trees, key=sizes.__getitem__, reverse=True):
+        lightest = loads.index(min(loads))
+        shares[lightest] += trees[prompt]
+        loads[lightest] += sizes[prompt]
+    return shares
+
+
+def into_passes(samples: Sequence[Weighed], budget: int, *, shared: bool) -> list[Pass]:
+    parts = pack([each.sequence for each in samples], budget, shared=shared)
+    return [_pass_of([samples[index] for index in part]) for part in parts]
+
+
+def _pass_of(part: list[Weighed]) -> Pass:
+    return Pass(
+        sequences=[each.sequence for each in part],
+        positions=[len(sample.prompt_tokens) + at for sample, at, _ in part],
+        advantages=np.concatenate([sample.advantages[at] for sample, at, _ in part]),
+        sampler_logprobs=np.concatenate([sample.logprobs[at] for sample, at, _ in part]),
+        shares=np.concatenate([sample.weights[at] / denominator for sample, at, denominator in part]),
+        samples=np.repeat(np.arange(len(part)), [len(at) for _, at, _ in part]),
+    )

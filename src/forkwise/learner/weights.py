@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,11 +19,9 @@ class Weights:
     def __init__(self, model: LanguageModel, optim: OptimSettings) -> None:
         self.model = model
         """What the learner runs."""
-        self._live = {name: each for name, each in model.network.named_parameters() if each.requires_grad}
-        self._masters = {name: each.detach().float() for name, each in self._live.items()}
+        self._live = trainable(model)
+        self._masters = self._make_masters()
         self._initial: dict[str, Tensor] = {}
-        for name, parameter in self._live.items():
-            parameter.register_post_accumulate_grad_hook(functools.partial(_move_gradient, self._masters[name]))
         masters = self._masters.values()
         groups = [
             {"params": [each for each in masters if each.ndim > 1], "weight_decay": optim.weight_decay},
@@ -37,16 +36,16 @@ class Weights:
     def step(self, rate: float, max_norm: float) -> float:
         """Applies the gradient, unless it is not finite, and clears it. Gives its norm before clipping."""
         gradients = list(self.gradients().values())
-        norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
-        if norm.isfinite():
+        norm = self._norm(gradients)
+        if math.isfinite(norm):
             if 0 < max_norm < norm:
-                torch._foreach_mul_(gradients, max_norm / float(norm))
+                torch._foreach_mul_(gradients, max_norm / norm)
             for group in self._optimizer.param_groups:
                 group["lr"] = rate
             self._optimizer.step()
             self.publish()
         self._optimizer.zero_grad()
-        return float(norm)
+        return norm
 
     @torch.no_grad()
     def publish(self) -> None:
@@ -75,9 +74,23 @@ class Weights:
         finally:
             self._swap()
 
+    def _make_masters(self) -> dict[str, Tensor]:
+        """The fp32 tensors that backward passes add their gradients to."""
+        masters = {name: each.detach().float() for name, each in self._live.items()}
+        for name, parameter in self._live.items():
+            parameter.register_post_accumulate_grad_hook(functools.partial(_move_gradient, masters[name]))
+        return masters
+
+    def _norm(self, gradients: list[Tensor]) -> float:
+        return float(torch.nn.utils.get_total_norm(gradients))
+
     def _swap(self) -> None:
         for name, parameter in self._live.items():
             parameter.data, self._initial[name] = self._initial[name], parameter.data
+
+
+def trainable(model: LanguageModel) -> dict[str, Tensor]:
+    return {name: each for name, each in model.network.named_parameters() if each.requires_grad}
 
 
 def _move_gradient(master: Tensor, parameter: Tensor) -> None:

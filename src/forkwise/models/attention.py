@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
@@ -17,6 +18,7 @@ from forkwise.trajectories import Indices
 
 IMPLEMENTATION = "forkwise"
 _MOST_KEPT_KEYS = 2048
+_BLOCK_SIZE, _FUSED_BLOCK_SIZE = 128, 1024
 
 
 class Unshareable(Exception):
@@ -29,6 +31,16 @@ class Layer(NamedTuple):
     module: nn.Module
     scale: float
     window: int | None
+
+
+class Block(NamedTuple):
+    """Some queries, and all that any of them may see."""
+
+    queries: slice
+    keys: Tensor
+    """Nodes [K]."""
+    bias: Tensor | None
+    """[Q, K], to hide other branches. None if there are none, and the queries are the last keys."""
 
 
 class Attention(Protocol):
@@ -56,23 +68,22 @@ class TreeAttention:
     def __init__(self, tree: PrefixTree, nodes: Indices, device: torch.device) -> None:
         """`nodes`, in rising order, are those that run in this pass."""
         self._tree, self._nodes, self._device = tree, nodes, device
-        self._block_size = 128 if device.type == "cpu" else 1024
-        self._kept: dict[tuple[int, int | None], tuple[Tensor, Tensor]] = {}
+        self._fused = _is_fused(device)
+        self._kept: dict[tuple[int, int | None], Block] = {}
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         return _BlockwiseAttention.apply(query[0], key[0], value[0], self, layer)[None]
 
-    def blocks(self, window: int | None, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Each block's queries, its keys' nodes [K], and a bias [Q, K] that hides other branches."""
-        for start in range(0, len(self._nodes), self._block_size):
-            queries = slice(start, start + self._block_size)
-            keys, bias = self._kept.get((start, window)) or self._plan(self._nodes[queries], window, dtype)
-            if len(keys) <= _MOST_KEPT_KEYS:  # Keeping long ones would make memory quadratic.
-                self._kept[start, window] = keys, bias
-            yield queries, keys, bias
+    def blocks(self, window: int | None, dtype: torch.dtype) -> Iterator[Block]:
+        size = _FUSED_BLOCK_SIZE if self._fused else _BLOCK_SIZE
+        for start in range(0, len(self._nodes), size):
+            block = self._kept.get((start, window)) or self._plan(slice(start, start + size), window, dtype)
+            if block.bias is None or len(block.keys) <= _MOST_KEPT_KEYS:  # Wide biases would make memory quadratic.
+                self._kept[start, window] = block
+            yield block
 
-    def _plan(self, queries: Indices, window: int | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        ends, positions = self._tree.ends, self._tree.positions
+    def _plan(self, rows: slice, window: int | None, dtype: torch.dtype) -> Block:
+        queries, ends, positions = self._nodes[rows], self._tree.ends, self._tree.positions
         keys = np.arange(queries[-1] + 1)
         keys = keys[queries[np.searchsorted(queries, keys)] < ends[keys]]
         if window:
@@ -81,23 +92,31 @@ class TreeAttention:
         def tensor(values: Indices) -> Tensor:
             return torch.as_tensor(values, device=self._device)
 
+        one_branch = (queries[-1] < ends[keys]).all() and keys[-len(queries)] == queries[0]
+        if self._fused and one_branch and len(keys) <= (window or len(keys)):
+            return Block(rows, tensor(keys), None)
         query, key = tensor(queries)[:, None], tensor(keys)
         hidden = (query < key) | (query >= tensor(ends[keys]))
         if window:
             hidden |= tensor(positions[queries] - window)[:, None] >= tensor(positions[keys])
-        return key, hidden.new_zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, -torch.inf)
+        return Block(rows, key, hidden.new_zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, -torch.inf))
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float) -> Tensor:
-    """[H, Q, D] over twice [G, K, D], with a bias [Q, K], to [H, Q, D]."""
+def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float) -> Tensor:
+    """[H, Q, D] over twice [G, K, D], with a block's bias, to [H, Q, D]."""
     heads, count, _ = query.shape
     groups = len(key)
-    if query.is_cpu:  # Plain products are twice as fast there as the fused kernel.
+    if bias is not None and not _is_fused(query.device):
         scores = (query * scale).reshape(groups, -1, query.shape[-1]) @ key.mT
         weights = (scores.view(heads, count, -1) + bias).softmax(-1)
         return (weights.view(scores.shape) @ value).view(heads, count, -1)
     key, value = (each.repeat_interleave(heads // groups, dim=0)[None] for each in (key, value))
-    return scaled_dot_product_attention(query[None], key, value, bias, scale=scale)[0]
+    mask = causal_lower_right(count, key.shape[2]) if bias is None else bias  # FlashAttention takes no bias.
+    return scaled_dot_product_attention(query[None], key, value, mask, scale=scale)[0]
+
+
+def _is_fused(device: torch.device) -> bool:
+    return device.type != "cpu"  # There, plain products are twice as fast as the fused kernel.
 
 
 class _BlockwiseAttention(torch.autograd.Function):
@@ -107,11 +126,11 @@ class _BlockwiseAttention(torch.autograd.Function):
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, plan: TreeAttention, layer: Layer) -> Tensor:
         ctx.save_for_backward(query, key, value)
         ctx.plan, ctx.layer = plan, layer
-        outputs = [
-            attend(query[:, rows], key.index_select(1, keys), value.index_select(1, keys), bias, layer.scale)
-            for rows, keys, bias in plan.blocks(layer.window, query.dtype)
-        ]
-        return torch.cat(outputs, dim=1)
+        output = query.new_empty(*query.shape[:2], value.shape[-1])
+        for rows, keys, bias in plan.blocks(layer.window, query.dtype):
+            seen = key.index_select(1, keys), value.index_select(1, keys)
+            output[:, rows] = attend(query[:, rows], *seen, bias, layer.scale)
+        return output
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:

@@ -10,7 +10,7 @@ import jinja2
 
 from forkwise.errors import UserError
 from forkwise.models.settings import PromptSettings
-from forkwise.trajectories import Prompt, Tokens
+from forkwise.trajectories import TOOLS, Prompt, Tokens
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,13 @@ class ChatFormat:
     def render(self, prompt: Prompt, **template_args: Any) -> str:
         """The exact text that the model continues."""
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if tools := [tool for message in messages for tool in message.get(TOOLS, ())]:
+            if self.settings.raw or "tools" not in str(self.tokenizer.chat_template):
+                raise UserError(
+                    f"The chat template of {self.tokenizer.name_or_path} has no place for tools. "
+                    "Choose a model that was trained to call them, or give a template as prompt.template."
+                )
+            template_args |= {"tools": tools}
         if self.settings.raw:
             return "\n\n".join(message["content"] for message in messages)
         if not self.tokenizer.chat_template:
@@ -43,7 +50,7 @@ class ChatFormat:
                 continue_final_message=prefilled,
                 **self.settings.template_args | template_args,
             )
-        except jinja2.TemplateError as error:
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise UserError(f"The chat template failed: {error}") from error
 
     def encode(self, prompt: Prompt, **template_args: Any) -> Tokens:
@@ -51,13 +58,13 @@ class ChatFormat:
         text = self.render(prompt, **template_args)
         return tuple(self.tokenizer.encode(text, add_special_tokens=self.settings.raw, verbose=False))
 
-    def prompt_limit(self, response_tokens: int) -> int:
-        """The longest prompt that is allowed, given the longest response."""
+    def prompt_limit(self, response_tokens: int, table: str = "sampling") -> int:
+        """The longest prompt that is allowed, given the longest response and the table that sets it."""
         if self.settings.max_tokens:
             return min(self.settings.max_tokens, self.context - 1)
         if response_tokens >= self.context:
             raise UserError(
-                f"sampling.max_tokens is {response_tokens:,}, which leaves no room for a prompt: "
+                f"{table}.max_tokens is {response_tokens:,}, which leaves no room for a prompt: "
                 f"the model's context is {self.context:,} tokens."
             )
         return self.context - response_tokens

@@ -1,5 +1,6 @@
 """A transformers model, run over prefix trees. Shapes: N tokens, L layers, E hidden size, V vocabulary."""
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -55,6 +56,11 @@ class LanguageModel(nn.Module):
 
     def tensor(self, values: Any) -> Tensor:
         return torch.as_tensor(values, device=self.device)
+
+    def copy(self, convert: Callable[[Tensor], Tensor] = lambda weight: weight) -> "LanguageModel":
+        """A model with modules of its own, around these same weights or what `convert` makes of each."""
+        weights = {id(each): nn.Parameter(convert(each.detach()), each.requires_grad) for each in self.parameters()}
+        return copy.deepcopy(self, memo=weights)
 
     def checkpoint_gradients(self) -> None:
         """From now on, recomputes layers and logits in the backward pass."""

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
+from torch import nn
 from transformers.utils import find_adapter_config_file
 
 from forkwise.errors import UserError
@@ -31,15 +33,18 @@ def load_chat(settings: ModelSettings, prompt: PromptSettings) -> ChatFormat:
         declared = [tokenizer.eos_token_id, getattr(config, "eos_token_id", None)]
         with contextlib.suppress(OSError):  # The file is optional.
             declared.append(transformers.GenerationConfig.from_pretrained(base, **arguments).eos_token_id)
-    if template := prompt.template:
-        tokenizer.chat_template = Path(template).read_text("utf-8-sig") if template.endswith(".jinja") else template
+    if prompt.template:
+        tokenizer.chat_template = _template_text(prompt.template)
     ends = [token for entry in declared for token in (entry if isinstance(entry, list) else [entry])]
     context = getattr(config, "max_position_embeddings", None) or sys.maxsize
     return ChatFormat(tokenizer, prompt, frozenset(ends) - {None}, context)
 
 
-def load_model(settings: ModelSettings, seed: int = 0) -> LanguageModel:
-    """The model on its device. Under LoRA, only the adapter's weights need gradients."""
+def load_model(settings: ModelSettings, seed: int = 0, share_with: LanguageModel | None = None) -> LanguageModel:
+    """The model on its device. Under LoRA, only the adapter's weights need gradients.
+
+    A frozen weight that `share_with` has too, as two adapters on one base do, is held only once.
+    """
     device = pick_device(settings.device)
     dtype = pick_dtype(settings.dtype, device)
     if device.type == "cpu":
@@ -51,15 +56,20 @@ def load_model(settings: ModelSettings, seed: int = 0) -> LanguageModel:
         network = transformers.AutoModelForCausalLM.from_pretrained(base, **arguments)
         if adapter or settings.lora:
             network = _adapt(network, adapter, settings.lora, seed)
+    if share_with and share_with.device == device:
+        _share_frozen(network, share_with.network)
     model = LanguageModel(network.to(device))
     share_prefixes(model)
     return model
 
 
 def export(model: LanguageModel, chat: ChatFormat, folder: Path, *, merge_adapter: bool = False) -> None:
-    """Writes a folder for transformers, or for PEFT. Merging changes the model for good."""
-    adapted = model.network is not model.base
-    (model.network.merge_and_unload() if adapted and merge_adapter else model.network).save_pretrained(folder)
+    """Writes a folder for transformers, or for PEFT."""
+    network = model.network
+    if merge_adapter and network is not model.base:
+        # Merging writes into the base, which another policy may share, and the device may have no room for two.
+        network = model.copy(lambda weight: weight.to("cpu", copy=True)).network.merge_and_unload()
+    network.save_pretrained(folder)
     chat.tokenizer.save_pretrained(folder)
 
 
@@ -77,6 +87,13 @@ def locate(settings: ModelSettings) -> tuple[str, str | None]:
     return peft.PeftConfig.from_pretrained(name).base_model_name_or_path, name
 
 
+def _template_text(template: str) -> str:
+    try:
+        return Path(template).expanduser().read_text("utf-8-sig") if template.endswith(".jinja") else template
+    except (OSError, ValueError) as error:
+        raise UserError(f"prompt.template: can't read {template}: {error}") from error
+
+
 def _adapt(network: Any, adapter: str | None, lora: LoraSettings | None, seed: int) -> Any:
     import peft  # It takes seconds, so full training goes without.
 
@@ -89,6 +106,20 @@ def _adapt(network: Any, adapter: str | None, lora: LoraSettings | None, seed: i
         return peft.get_peft_model(network, config, autocast_adapter_dtype=False)
 
 
+def _share_frozen(network: nn.Module, other: nn.Module) -> None:
+    theirs = _frozen(other)
+    for name, weight in _frozen(network).items():
+        twin = theirs.get(name)
+        if twin is not None and twin.dtype == weight.dtype and twin.equal(weight.to(twin.device)):
+            weight.data = twin.data
+
+
+def _frozen(network: nn.Module) -> dict[str, nn.Parameter]:
+    """By names that don't depend on which modules an adapter wraps."""
+    named = network.named_parameters()
+    return {name.replace(".base_layer.", "."): weight for name, weight in named if not weight.requires_grad}
+
+
 def _hub_arguments(settings: ModelSettings) -> dict[str, Any]:
     return {name: value for name, value in settings.load_args.items() if name in _HUB_ARGUMENTS}
 
@@ -97,5 +128,5 @@ def _hub_arguments(settings: ModelSettings) -> dict[str, Any]:
 def _naming(name: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, TypeError) as error:
+    except (OSError, ValueError, TypeError, SafetensorError) as error:
         raise UserError(f"Can't load the model '{name}': {str(error).strip().splitlines()[0]}") from error

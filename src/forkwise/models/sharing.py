@@ -1,6 +1,7 @@
 """Decides, by trying it, whether a model can run over prefix trees."""
 
 import logging
+from typing import Any
 
 import numpy as np
 import torch
@@ -33,10 +34,12 @@ def share_prefixes(model: LanguageModel) -> None:
         raise UserError(f"{name} is not supported: its logits are not its output layer's, scaled or capped.")
 
     shapes: dict[nn.Module, tuple[torch.Size, torch.Size]] = {}
+    windows: list[int | None] = []
     attention = TreeAttention(tree, np.arange(len(tree)), model.device)
 
     def record_shapes(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         shapes[layer.module] = key[0, :, 0].shape, value[0, :, 0].shape
+        windows.append(layer.window)
         return attention(layer, query, key, value)
 
     own_implementation = model.config._attn_implementation
@@ -46,6 +49,8 @@ def share_prefixes(model: LanguageModel) -> None:
         tokens, positions = model.tensor(tree.tokens)[None], model.tensor(tree.positions)[None]
         if not gives_expected(model.decode(tokens, positions, record_shapes)[0]):
             raise Unshareable("a trial pass over a tree gave other logits")
+        if windows != _declared_windows(model.config):
+            raise Unshareable("its layers don't attend as its config says")
         model.cache_shapes = shapes
     except Unshareable as reason:
         model.base.set_attn_implementation(own_implementation)
@@ -54,12 +59,18 @@ def share_prefixes(model: LanguageModel) -> None:
 
 def _check_config(model: LanguageModel) -> None:
     """Rules out what a short trial could miss."""
-    if others := set(getattr(model.config, "layer_types", None) or ()) - {
-        "full_attention",
-        "sliding_attention",
-    }:
+    if others := set(getattr(model.config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         raise Unshareable(f"it has {' and '.join(sorted(others))} layers")
     if not model.base.is_backend_compatible():
         raise Unshareable("its attention can't be replaced")
-    if (getattr(model.config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
+    rope = getattr(model.config, "rope_parameters", None) or {}
+    tables = [rope, *(table for table in rope.values() if isinstance(table, dict))]  # One for each layer type.
+    if any(table.get("rope_type") in ("dynamic", "longrope") for table in tables):
         raise Unshareable("its position encoding depends on the longest sequence in a pass")
+
+
+def _declared_windows(config: Any) -> list[int | None]:
+    """Some models apply a window only through their own mask, which a tree replaces."""
+    window = getattr(config, "sliding_window", None)
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    return [window if kind == "sliding_attention" else None for kind in kinds]

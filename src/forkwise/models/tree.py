@@ -1,5 +1,6 @@
 """The prefix tree: token sequences packed so that each shared token appears once."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -47,6 +48,12 @@ def shared_length(first: Tokens, second: Tokens) -> int:
     length = min(len(first), len(second))
     differences = np.flatnonzero(np.not_equal(first[:length], second[:length]))
     return int(differences[0]) if len(differences) else length
+
+
+def count_nodes(sequences: Sequence[Tokens]) -> int:
+    """The size of their tree, without building it."""
+    pairs = itertools.pairwise([(), *sorted(sequences)])
+    return sum(len(sequence) - shared_length(previous, sequence) for previous, sequence in pairs)
 
 
 def pack(sequences: Sequence[Tokens], budget: int, *, shared: bool = True) -> list[list[int]]:

@@ -44,4 +44,4 @@ def _truncate(probabilities: Tensor, top_p: float, top_k: int) -> Tensor:
         if (top.sum(-1) < top_p).any():  # Sorting it all is slow, and seldom needed.
             top = probabilities.sort(descending=True).values
     kept = (top.cumsum(-1) - top < top_p_mass).sum(-1, keepdim=True)
-    return probabilities * (probabilities >= top.gather(-1, kept - 1))
+    return probabilities * (probabilities >= top.gather(-1, (kept - 1).clamp(min=0)))  # NaNs keep none.

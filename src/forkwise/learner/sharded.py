@@ -1,0 +1,96 @@
+"""The learner under torchrun. Every peer is given all samples, and trains its share of them with FSDP2."""
+
+import contextlib
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from forkwise import metrics, peers
+from forkwise.learner.learner import Learner
+from forkwise.learner.passes import PADDING, Pass, Weighed, deal
+from forkwise.learner.weights import Weights, trainable
+from forkwise.models.language_model import LanguageModel
+from forkwise.models.tree import count_nodes
+
+
+class ShardedLearner(Learner):
+    def accumulate(self, passes: Sequence[Pass], old: Sequence[Tensor] | None = None) -> dict[str, float]:
+        with metrics.collect() as own_tally:
+            own_sums = super().accumulate(passes, old)
+        totals: defaultdict[str, float] = defaultdict(float)
+        for sums, tally in peers.share((own_sums, own_tally)):
+            metrics.absorb(tally)
+            for name, value in sums.items():
+                totals[name] += value
+        return totals
+
+    def _passes(self, samples: list[Weighed]) -> list[Pass]:
+        own = super()._passes(deal(samples, peers.size())[peers.rank()])
+        # Peers gather each layer together, so all run as many passes, and the long ones at the same time.
+        own.sort(key=lambda each: count_nodes(each.sequences), reverse=True)
+        return own + [PADDING] * (max(peers.share(len(own))) - len(own))
+
+
+class ShardedWeights(Weights):
+    """The fp32 master copy is a sharded model of its own. The model that samples stays whole on each peer."""
+
+    @torch.no_grad()
+    def publish(self) -> None:
+        for name, parameter in self._live.items():
+            parameter.copy_(cast(DTensor, self._masters[name].to(parameter.dtype)).full_tensor())
+
+    def keep_initial(self) -> None:
+        # The masters have just come from the model's precision, so going back to it loses nothing.
+        self._initial = {
+            name: _shard(each).to(self._live[name].dtype, copy=True) for name, each in self._masters.items()
+        }
+
+    @contextlib.contextmanager
+    def initial(self) -> Iterator[LanguageModel]:
+        current = {name: _shard(each).clone() for name, each in self._masters.items()}
+        self._overwrite(self._initial)
+        try:
+            yield self.model
+        finally:
+            self._overwrite(current)
+
+    def _make_masters(self) -> dict[str, Tensor]:
+        self.model = _sharded(self.model.copy())
+        return trainable(self.model)
+
+    def _norm(self, gradients: list[Tensor]) -> float:
+        return math.hypot(*peers.share(super()._norm([_shard(each) for each in gradients])))
+
+    def _overwrite(self, shards: dict[str, Tensor]) -> None:
+        for name, master in self._masters.items():
+            _shard(master).copy_(shards[name])
+
+
+def _sharded(model: LanguageModel) -> LanguageModel:
+    """Shards the trainable weights, in fp32. Frozen ones stay the sampler's own, and are never sent."""
+    mesh = init_device_mesh(model.device.type, (peers.size(),))
+    precision = MixedPrecisionPolicy(model.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    frozen = {each for each in model.parameters() if not each.requires_grad}
+    layers: list[nn.Module] = [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]
+    for module in [*reversed(layers), model]:  # One at a time, since the whole model may not fit in fp32.
+        for parameter in module.parameters():
+            if parameter.requires_grad and not isinstance(parameter, DTensor):
+                parameter.data = parameter.data.float()
+        unit = fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=True, ignored_params=frozen)
+        # Each token's share of the loss is settled already, so the peers' gradients add up.
+        unit.set_gradient_divide_factor(1.0)
+        unit.set_force_sum_reduction_for_comms(True)
+    return model
+
+
+def _shard(tensor: Tensor) -> Tensor:
+    """This peer's part, which can be written to."""
+    return cast(DTensor, tensor.detach()).to_local()

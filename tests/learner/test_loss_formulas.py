@@ -1,0 +1,114 @@
+"""Each loss's gradient, against its formula applied to one plain pass for each sample."""
+
+import copy
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from forkwise import metrics
+from forkwise.learner.losses import Clipped, Likelihood, SequenceClipped
+from tests import plain
+
+TEMPERATURE = 0.8
+
+
+def ppo(ratio, advantage, low, high):
+    return torch.minimum(ratio * advantage, ratio.clamp(1 - low, 1 + high) * advantage)
+
+
+def token_losses(loss, new, old, reference, sampler, advantage):
+    if isinstance(loss, Likelihood):
+        gain = advantage * new
+    else:
+        ratio = (new - old).exp()
+        if isinstance(loss, SequenceClipped):
+            ratio = (new - old).mean().exp().detach() * new.exp() / new.exp().detach()
+        gain = ppo(ratio, advantage, loss.clip_low, loss.clip_high)
+        if loss.dual_clip:
+            gain = torch.where(advantage < 0, torch.maximum(gain, loss.dual_clip * advantage), gain)
+    if loss.importance_cap:
+        gain = gain * (old - sampler).exp().clamp(max=loss.importance_cap)
+    return -gain + loss.kl * ((reference - new).exp() - (reference - new) - 1)
+
+
+def objective(loss, samples, network, old_network, initial_network):
+    sums, counts = [], []
+    for sample in samples:
+        at = sample.weights != 0
+        new, old, reference = (
+            plain.logprobs(each, sample.prompt_tokens, sample.tokens, TEMPERATURE)[at]
+            for each in (network, old_network, initial_network)
+        )
+        sampler, advantage, weight = (
+            torch.tensor(each[at]).float() for each in (sample.logprobs, sample.advantages, sample.weights)
+        )
+        sums.append(weight @ token_losses(loss, new, old.detach(), reference.detach(), sampler, advantage))
+        counts.append(int(at.sum()))
+    if loss.average == "response":
+        return sum(total / count for total, count in zip(sums, counts, strict=True)) / len(samples)
+    return sum(sums) / (sum(counts) if loss.average == "token" else len(samples) * plain.LIMIT)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        Clipped(importance_cap=False),
+        Clipped(clip_high=0.28, dual_clip=1.5, average="response"),
+        Clipped(kl=0.3, average="constant", importance_cap=1.2),
+        SequenceClipped(average="response"),
+        SequenceClipped(clip_low=0.1, clip_high=0.1),
+        Likelihood(average="response"),
+    ],
+    ids=["ppo", "dual clip", "kl", "gspo", "wide gspo", "likelihood"],
+)
+def test_each_mini_batch_has_the_gradient_of_the_formula(loss, tokenizer, monkeypatch):
+    model, twin = plain.pair("llama", tokenizer)
+    learner = plain.learner(model, loss, TEMPERATURE, {"tokens": 24}, lr=4e-3, mini_batches=2)
+    initial, groups = copy.deepcopy(twin), plain.sample_groups(sizes=(2, 2, 2, 2))
+    learner.update(groups, step=1, steps=2)
+    old = copy.deepcopy(twin)
+    old.load_state_dict(model.network.state_dict())
+
+    batches, losses, step = [groups[::2], groups[1::2]], [], learner.weights.step
+
+    def checked_step(*arguments):
+        twin.load_state_dict(model.network.state_dict())
+        losses.append(objective(loss, plain.flat(batches[len(losses)]), twin, old, initial))
+        assert plain.relative_error(learner.weights.gradients(), plain.gradients(twin, losses[-1])) < 1e-4
+        return step(*arguments)
+
+    monkeypatch.setattr(learner.weights, "step", checked_step)
+    with metrics.collect() as tally:
+        learner.update(groups, step=2, steps=2)
+    summary = tally.summary()
+    assert summary["loss"] == pytest.approx(sum(losses).item() / 2, rel=1e-3)
+    assert summary["updates"] == 2
+    assert summary["tokens_trained"] == sum(np.count_nonzero(each.weights) for each in plain.flat(groups))
+    assert isinstance(loss, Likelihood) or 0 < summary["tokens_clipped"] < summary["tokens_trained"] / 2
+
+
+def test_the_entropy_bonus_adapts_and_acts_where_there_is_no_advantage(tokenizer):
+    model, twin = plain.pair("llama", tokenizer)
+    group = [replace(each, advantages=0 * each.advantages) for each in plain.sample_groups()[0]]
+    total = count = 0
+    for sample in group:
+        rows = plain.distributions(twin, sample.prompt_tokens + sample.tokens)[len(sample.prompt_tokens) - 1 : -1]
+        total += torch.distributions.Categorical(logits=rows).entropy() @ torch.tensor(sample.weights).float()
+        count += np.count_nonzero(sample.weights)
+
+    def weights_over(learner, steps):
+        with metrics.collect() as tally:
+            for step in range(steps):
+                learner.update([group], step + 1, steps)
+        return tally.observations["entropy_weight"]
+
+    hungry = plain.learner(model, Clipped(entropy_target=9, entropy_step=0.1), lr=1e-12)
+    assert weights_over(hungry, 2) == pytest.approx([0.1, 0.2])
+    hungry.accumulate(hungry.plan(group))
+    assert plain.relative_error(hungry.weights.gradients(), plain.gradients(twin, -0.2 * total / count)) < 1e-4
+
+    sated = plain.learner(model.copy(), Clipped(entropy_target=0.2, entropy_step=0.1), lr=1e-12)
+    sated.state()["entropy_weight"].fill_(0.15)
+    assert weights_over(sated, 3) == pytest.approx([0.05, 0, 0])

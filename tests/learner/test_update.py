@@ -1,0 +1,176 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from forkwise import metrics
+from forkwise.learner.losses import Clipped, SequenceClipped
+from forkwise.learner.passes import deal, weigh
+from forkwise.learner.settings import OptimSettings
+from forkwise.models.loading import load_model
+from forkwise.models.settings import ModelSettings
+from forkwise.models.tree import count_nodes
+from forkwise.samplers.base import Generation, SamplingSettings
+from forkwise.samplers.policy import Policy
+from forkwise.trajectories import Sample, Verdict
+from tests import plain
+
+GROUPS = plain.sample_groups()
+SAMPLES = plain.flat(GROUPS)
+
+
+@pytest.fixture(scope="module")
+def llama(tokenizer):
+    """Makes fresh copies of one model."""
+    model, _ = plain.pair("llama", tokenizer)
+    return lambda: model.copy(torch.clone)
+
+
+def gradient(learner, samples):
+    learner.accumulate(learner.plan(samples))
+    return learner.weights.gradients()
+
+
+def updated(learner, groups, step=1):
+    with metrics.collect() as tally:
+        learner.update(groups, step, steps=10)
+    return tally.summary()
+
+
+def snapshot(model):
+    return {name: weight.detach().clone() for name, weight in model.network.named_parameters()}
+
+
+def changed(model, before):
+    return {name for name, weight in snapshot(model).items() if not weight.equal(before[name])}
+
+
+@pytest.mark.parametrize("loss", [Clipped(), Clipped(average="constant"), SequenceClipped(average="response")])
+def test_the_token_budget_never_changes_the_gradient(loss, llama):
+    whole, split = (plain.learner(llama(), loss, memory={"tokens": tokens}) for tokens in (1000, 1))
+    assert (len(whole.plan(SAMPLES)), len(split.plan(SAMPLES))) == (1, len(SAMPLES))
+    assert plain.relative_error(gradient(split, SAMPLES), gradient(whole, SAMPLES)) < 1e-5
+
+
+@pytest.mark.parametrize("average", ["token", "response", "constant"])
+def test_samples_with_no_advantage_count_but_run_only_for_a_kl_term(average, llama):
+    samples = [replace(each, advantages=each.advantages * (index % 2)) for index, each in enumerate(SAMPLES)]
+    # At the initial weights, the KL term has no gradient of its own.
+    skipping, running = (plain.learner(llama(), Clipped(average=average, kl=kl)) for kl in (0, 0.1))
+    assert [len(learner.plan(samples)[0].sequences) for learner in (skipping, running)] == [4, 9]
+    assert plain.relative_error(gradient(skipping, samples), gradient(running, samples)) < 1e-5
+
+
+def test_what_stands_at_a_masked_position_changes_nothing(llama):
+    def spoilt(sample):
+        logprobs = np.where(sample.weights, sample.logprobs, -np.inf)
+        return replace(sample, logprobs=logprobs, advantages=np.where(sample.weights, sample.advantages, np.nan))
+
+    ungraded = spoilt(replace(SAMPLES[0], weights=0 * SAMPLES[0].weights))
+    found = gradient(plain.learner(llama()), [*map(spoilt, SAMPLES), ungraded])
+    assert plain.relative_error(found, gradient(plain.learner(llama()), SAMPLES)) == 0
+
+
+def test_a_gradient_that_is_not_finite_leaves_no_trace(llama):
+    model, spared = llama(), llama()
+    learner, before = plain.learner(model, lr=1e-3), snapshot(model)
+    summary = updated(learner, [[replace(SAMPLES[0], advantages=SAMPLES[0].advantages * np.inf)]])
+    assert (summary["updates"], summary["updates_not_finite"]) == (0, 1)
+    assert not changed(model, before)
+    updated(learner, GROUPS)
+    updated(plain.learner(spared, lr=1e-3), GROUPS)
+    assert not changed(model, snapshot(spared))
+
+
+def test_a_step_with_no_signal_moves_nothing_and_says_so(llama):
+    learner = plain.learner(model := llama(), lr=1e-3, weight_decay=0.1)
+    updated(learner, GROUPS)
+    before = snapshot(model)
+    for groups in ([], [[replace(each, advantages=0 * each.advantages) for each in SAMPLES]]):
+        assert updated(learner, groups) == {"lr": 1e-3, "tokens_trained": 0, "updates": 0}
+    assert not changed(model, before)
+
+
+def test_updates_are_clipped_adamw_with_no_decay_on_norms(llama, tokenizer):
+    (model, twin), settings = plain.pair("llama", tokenizer), {"lr": 1e-2, "betas": (0.8, 0.9)}
+    learner = plain.learner(model, weight_decay=0.5, max_grad_norm=0.1, **settings)
+    groups = [{"params": [each], "weight_decay": 0.5 * (each.ndim > 1)} for each in twin.parameters()]
+    optimizer = torch.optim.AdamW(groups, **settings)
+    for group in GROUPS:
+        for name, found in gradient(learner, group).items():
+            twin.get_parameter(name).grad = found.clone()
+        assert learner.weights.step(1e-2, 0.1) == pytest.approx(torch.nn.utils.clip_grad_norm_(twin.parameters(), 0.1))
+        optimizer.step()
+    torch.testing.assert_close(model.network.state_dict(), twin.state_dict())
+
+
+@pytest.mark.parametrize("schedule", ["linear", "cosine"])
+def test_schedules_warm_up_and_then_follow_transformers(schedule):
+    settings = OptimSettings(lr=2.0, warmup_steps=4, schedule=schedule)
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=2.0)
+    (factor,) = transformers.get_scheduler(schedule, optimizer, 4, 20).lr_lambdas
+    rates = [settings.rate(step, 20) for step in range(1, 21)]
+    assert rates == pytest.approx([0.5, 1.0, 1.5, 2.0, *(2 * factor(done) for done in range(4, 20))])
+    assert min(rates) > 0
+    assert OptimSettings(lr=2.0).rate(20, 20) == settings.rate(4, 4) == 2.0
+
+
+def test_tiny_updates_add_up_under_bf16(random_model):
+    model = load_model(ModelSettings(name=random_model(), dtype="bfloat16"))
+    learner, norm = plain.learner(model), model.base.model.norm.weight
+    master = learner.state()["parameters"]["model.norm.weight"]["weight"]
+    updated(learner, GROUPS[:1])
+    assert (norm == 1).all()
+    torch.testing.assert_close((master - 1).abs(), torch.full_like(master, 1e-6), rtol=0.1, atol=0)
+    for _ in range(8):  # Each is under half of bf16's spacing on either side of 1.
+        gradient(learner, GROUPS[0])
+        learner.weights.step(1e-3, 1.0)
+    assert norm.dtype == torch.bfloat16
+    assert (norm != 1).any()
+
+
+@pytest.mark.parametrize(
+    ("family", "lora"), [("llama", False), ("qwen3", False), ("llama", True), ("gpt2", True), ("qwen3_5_text", False)]
+)
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+def test_sampler_and_learner_agree_before_and_after_an_update(family, lora, random_model, tokenizer):
+    model = load_model(ModelSettings(name=random_model(family), dtype="float32", lora=lora))
+    sampler, before = plain.sampler(model, tokenizer), snapshot(model)
+    policy = Policy(sampler, plain.chat(tokenizer), SamplingSettings(temperature=0.6, max_tokens=10))
+    learner = plain.learner(model, Clipped(kl=0.1), 0.6, {"gradient_checkpointing": lora}, lr=1e-2, weight_decay=0.1)
+    summaries = []
+    for step in (1, 2):
+        rollouts = plain.together(lambda index: policy.respond("What is 1 + 2?", (index,)), range(3))
+        graded = [replace(rollout, verdict=Verdict(True, 1.0)) for rollout in rollouts]
+        summaries.append(updated(learner, [[Sample.of(each, 1.0, each.own) for each in graded]], step))
+        sampler.refresh()
+    assert all(summary["logprob_gap"] < 1e-4 for summary in summaries)
+    assert summaries[0]["kl"] < 1e-6 < 0.01 < summaries[1]["kl"]
+    trainable = {name for name, weight in model.network.named_parameters() if weight.requires_grad}
+    assert changed(model, before) == trainable
+    assert learner.state()["parameters"].keys() == learner.weights._initial.keys() == trainable
+
+
+def test_the_samplers_packed_weights_never_outlive_an_update(random_model, tokenizer):
+    model = load_model(ModelSettings(name=random_model(), dtype="bfloat16"))
+    sampler, request = plain.sampler(model, tokenizer), Generation((5, 6, 7), SamplingSettings(max_tokens=4), 0)
+    (before,) = plain.together(sampler.generate, [request])
+    updated(plain.learner(model, lr=1e-2), GROUPS)
+    sampler.refresh()
+    after, fresh = (plain.together(each.generate, [request])[0] for each in (sampler, plain.sampler(model, tokenizer)))
+    assert list(before.logprobs) != list(after.logprobs) == list(fresh.logprobs)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_whole_trees_are_dealt_evenly(seed):
+    groups = plain.sample_groups(seed, sizes=(1, 9, 2, 5, 3, 1, 4))
+    samples = weigh(plain.flat(groups), "token", plain.LIMIT, skip_flat=True)
+    hands = deal(samples, 3)
+    prompts = [{each.sample.prompt_tokens for each in hand} for hand in hands]
+    assert sum(map(len, hands)) == len(samples)
+    assert sum(map(len, prompts)) == len(groups)
+    loads = [count_nodes([each.sequence for each in hand]) for hand in hands]
+    largest = max(count_nodes([each.prompt_tokens + each.tokens for each in group]) for group in groups)
+    assert max(loads) <= max(largest, 4 / 3 * sum(loads) / 3)

@@ -1,0 +1,114 @@
+"""The engine's work done the slow, obvious way, and what its tests need to set it up."""
+
+import copy
+
+import numpy as np
+import torch
+
+from forkwise import scheduling
+from forkwise.learner.building import learner_for
+from forkwise.learner.losses import Clipped
+from forkwise.learner.settings import OptimSettings
+from forkwise.models.chat import ChatFormat
+from forkwise.models.language_model import LanguageModel
+from forkwise.models.settings import MemorySettings, PromptSettings
+from forkwise.models.sharing import share_prefixes
+from forkwise.samplers.base import SamplingSettings
+from forkwise.samplers.embedded import EmbeddedSampler
+from forkwise.trajectories import Group, Problem, Response, Rollout, Sample, Verdict
+from tests import tiny
+
+LIMIT = 24
+"""The longest response of `learner`."""
+
+
+def pair(family, tokenizer, **changes):
+    """A model as the engine runs it, and a twin that transformers runs."""
+    twin = tiny.make_network(family, tokenizer, **changes).eval()
+    model = LanguageModel(copy.deepcopy(twin))
+    share_prefixes(model)
+    return model, twin
+
+
+def distributions(network, tokens, temperature=1.0):
+    """Row i is the distribution of token i + 1."""
+    return (network(torch.tensor([tokens]), use_cache=False).logits[0].float() / temperature).log_softmax(-1)
+
+
+def logprobs(network, context, tokens, temperature=1.0):
+    rows = distributions(network, context + tokens, temperature)[len(context) - 1 : -1]
+    return rows[range(len(tokens)), list(tokens)]
+
+
+def gradients(network, loss):
+    named = {name: each for name, each in network.named_parameters() if each.requires_grad}
+    found = torch.autograd.grad(loss, list(named.values()), allow_unused=True)
+    return {name: gradient for name, gradient in zip(named, found, strict=True) if gradient is not None}
+
+
+def relative_error(found, expected):
+    if isinstance(expected, dict):
+        assert found.keys() == expected.keys()
+        found, expected = (torch.cat([each[name].flatten() for name in expected]) for each in (found, expected))
+    assert expected.any()
+    return float((found - expected).detach().double().norm() / expected.detach().double().norm())
+
+
+def words(rng, count):
+    """Random tokens, none of them special."""
+    return tuple(rng.integers(2, 250, count).tolist())
+
+
+def forest(seed=0):
+    """Two trees with forks on forks, a duplicate and a sequence that is another's prefix. All pass the window."""
+    rng = np.random.default_rng(seed)
+    root = words(rng, 30)
+    fork = root[:14] + words(rng, 15)
+    return [root, words(rng, 19), fork, root[:3] + words(rng, 20), fork[:20] + words(rng, 4), root[:22], fork]
+
+
+def sample_groups(seed=0, sizes=(3, 2, 4)):
+    """Groups whose members fork from each other, with untrained tokens, and advantages that differ by token."""
+    rng, groups = np.random.default_rng(seed), []
+    for size in sizes:
+        prompt, root = words(rng, rng.integers(2, 7)), words(rng, 12)
+        groups.append([])
+        for _ in range(size):
+            tokens = root[: rng.integers(8)] + words(rng, rng.integers(3, 12))
+            weights = rng.choice([0.0, 1.0, 1.0, 0.5], len(tokens))
+            weights[-2] = 1
+            sampler_logprobs = rng.normal(-6, 1, len(tokens))
+            groups[-1].append(Sample(prompt, tokens, sampler_logprobs, rng.normal(size=len(tokens)), weights))
+    return groups
+
+
+def flat(groups):
+    return [sample for group in groups for sample in group]
+
+
+def learner(model, loss=None, temperature=1.0, memory=None, **optim):
+    sampling = SamplingSettings(temperature=temperature, max_tokens=LIMIT)
+    return learner_for(model, loss or Clipped(), OptimSettings(**optim), MemorySettings(**memory or {}), sampling)
+
+
+def chat(tokenizer, end_tokens=()):
+    return ChatFormat(tokenizer, PromptSettings(), frozenset(end_tokens), context=2048)
+
+
+def sampler(model, tokenizer, end_tokens=(), **memory):
+    return EmbeddedSampler(model, chat(tokenizer, end_tokens), MemorySettings(**memory))
+
+
+def together(method, requests):
+    return scheduling.run(scheduling.gather(map(method, requests)))
+
+
+def rollout(reward, length=4, truncated=False, **fields):
+    response = Response("", tuple(range(2, 2 + length)), truncated)
+    fields = {"written": np.ones(length, bool), "verdict": Verdict(bool(reward), reward)} | fields
+    return Rollout("", (2, 3), response, np.zeros(length), **fields)
+
+
+def group(*members):
+    """Of rollouts, or of bare rewards."""
+    return Group(Problem(""), [each if isinstance(each, Rollout) else rollout(each) for each in members])

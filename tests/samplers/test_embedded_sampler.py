@@ -1,0 +1,182 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from forkwise import metrics, scheduling
+from forkwise.errors import UserError
+from forkwise.models import attention
+from forkwise.models.loading import load_chat, load_model
+from forkwise.models.settings import MemorySettings, ModelSettings, PromptSettings
+from forkwise.samplers.base import Generation, Reading, SamplingSettings
+from forkwise.samplers.embedded import EmbeddedSampler
+from forkwise.samplers.measures import Entropies, LogProbs
+from forkwise.samplers.policy import Policy
+from tests import plain, tiny
+
+GREEDY = SamplingSettings(temperature=0, max_tokens=12)
+WARM = SamplingSettings(temperature=0.6, max_tokens=12)
+GB_A_TOKEN = 2 * 2 * 16 * 4 / 2**30
+"""Of the tiny Llama's cache."""
+
+
+@pytest.fixture(scope="module")
+def llama(tokenizer):
+    return plain.pair("llama", tokenizer)
+
+
+def mixed_requests():
+    """They share rows for a while, differ in their distributions, and end at different times."""
+    kinds = [WARM, WARM.but(temperature=0.2, max_tokens=9), WARM.but(top_k=2, max_tokens=5)]
+    prefixes = [*plain.forest(), (5,)]
+    return [Generation(prefixes[seed % 8], kinds[seed % 3], seed) for seed in range(40)]
+
+
+def generated(sampler, requests):
+    return [completion.tokens for completion in plain.together(sampler.generate, requests)]
+
+
+@torch.no_grad()
+def assert_scored_as_alone(twin, requests, completions):
+    for request, completion in zip(requests, completions, strict=True):
+        expected = plain.logprobs(twin, request.prefix, completion.tokens, request.sampling.temperature or 1)
+        np.testing.assert_allclose(completion.logprobs, expected, atol=2e-4)
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_greedy_responses_and_their_forks_are_those_of_generate(family, tokenizer):
+    model, twin = plain.pair(family, tokenizer)
+    sampler, end = plain.sampler(model, tokenizer, [tokenizer.eos_token_id], tokens=16), tokenizer.eos_token_id
+
+    def check(prefixes):
+        requests = [Generation(prefix, GREEDY, seed=0) for prefix in prefixes]
+        completions = plain.together(sampler.generate, requests)
+        for prefix, completion in zip(prefixes, completions, strict=True):
+            inputs = torch.tensor([prefix])
+            options = {"attention_mask": torch.ones_like(inputs), "do_sample": False, "pad_token_id": end}
+            assert prefix + completion.tokens == tuple(twin.generate(inputs, max_new_tokens=12, **options)[0].tolist())
+        assert_scored_as_alone(twin, requests, completions)
+        return completions
+
+    first, _, third, *_ = plain.forest()
+    root, *_ = check([first, third, (5,)])
+    check([first + root.tokens[:7] + (9,), first + root.tokens])
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_a_sequence_reads_the_same_in_a_batch_as_alone(family, tokenizer):
+    model, twin = plain.pair(family, tokenizer)
+    sampler, sequences = plain.sampler(model, tokenizer, tokens=64), plain.forest()
+    for start in (12, 1):  # The second time, some of it is cached.
+        requests = [Reading(each, start, measure) for each in sequences for measure in (LogProbs(0.6), Entropies())]
+        found = plain.together(sampler.read, requests)
+        with torch.no_grad():
+            for index in (0, 4):
+                each = sequences[index]
+                entropies = torch.distributions.Categorical(logits=plain.distributions(twin, each)).entropy()
+                logprobs = plain.logprobs(twin, each[:start], each[start:], 0.6)
+                np.testing.assert_allclose(found[2 * index], logprobs, atol=2e-4)
+                np.testing.assert_allclose(found[2 * index + 1], entropies[start - 1 : -1], atol=2e-4)
+
+
+@pytest.mark.parametrize(("family", "fused"), [("qwen3", False), ("qwen3", True), ("qwen3_5_text", False)])
+def test_rows_that_split_and_leave_keep_their_own_history(family, fused, tokenizer, monkeypatch):
+    monkeypatch.setattr(attention, "_is_fused", lambda device: fused)
+    monkeypatch.setattr(attention, "_FUSED_BLOCK_SIZE", 5)
+    model, twin = plain.pair(family, tokenizer)
+    requests = mixed_requests()
+    completions = plain.together(plain.sampler(model, tokenizer, range(20)).generate, requests)
+    assert {completion.truncated for completion in completions} == {True, False}
+    assert_scored_as_alone(twin, requests[::3], completions[::3])
+
+
+def test_responses_depend_on_their_seeds_and_not_on_order_or_company(llama, tokenizer):
+    requests = mixed_requests()
+    forwards = plain.together(plain.sampler(llama[0], tokenizer).generate, requests)
+    backwards = plain.together(plain.sampler(llama[0], tokenizer).generate, requests[::-1])[::-1]
+    for one, other in zip(forwards, backwards, strict=True):
+        assert one.tokens == other.tokens
+        assert np.array_equal(one.logprobs, other.logprobs)
+    assert generated(plain.sampler(llama[0], tokenizer), requests[6:7]) == [forwards[6].tokens]
+    assert forwards[0].tokens != forwards[24].tokens
+
+
+def test_a_prompt_is_prefilled_once_and_a_fork_not_at_all(llama, tokenizer):
+    policy = Policy(plain.sampler(llama[0], tokenizer), plain.chat(tokenizer), WARM)
+    with metrics.collect() as tally:
+        roots = plain.together(lambda index: policy.respond("What is 1 + 2?", (index,)), range(4))
+    assert tally.counts["tokens_prefilled"] == len(roots[0].prompt_tokens) - 1
+    with metrics.collect() as tally:
+        forks = plain.together(lambda root: policy.fork(root, 7, (*root.place, 7)), roots)
+    assert (tally.counts["tokens_prefilled"], tally.counts["tokens_generated"]) == (0, 4 * 5)
+    for root, fork in zip(roots, forks, strict=True):
+        assert fork.tokens[:7] == root.tokens[:7]
+        expected = plain.logprobs(llama[1], fork.prompt_tokens, fork.tokens, 0.6).detach()
+        np.testing.assert_allclose(fork.logprobs, expected, atol=2e-4)
+
+
+def test_a_small_cache_costs_prefills_and_changes_nothing(llama, tokenizer):
+    requests, readings = mixed_requests(), [Reading(each, 3, LogProbs()) for each in plain.forest()]
+    outcomes = []
+    for tokens in (10_000, 4 * 44):
+        sampler = plain.sampler(llama[0], tokenizer, cache_gb=tokens * GB_A_TOKEN)
+        with metrics.collect() as tally:
+            responses, scores = generated(sampler, requests), plain.together(sampler.read, readings)
+        outcomes.append((responses, np.concatenate(scores), tally.counts["tokens_prefilled"]))
+    roomy, cramped = outcomes
+    assert cramped[0] == roomy[0]
+    np.testing.assert_allclose(cramped[1], roomy[1], atol=1e-4)
+    assert cramped[2] > roomy[2]
+    assert all(each.shape[1] <= 44 for store in sampler._cache.stores.values() for each in store)
+    with pytest.raises(UserError, match=r"memory\.cache_gb"):
+        generated(sampler, [Generation((5,), WARM.but(max_tokens=44), seed=0)])
+
+
+def test_a_response_ends_with_the_token_that_completes_a_stop_string(taught_model, tokenizer):
+    sampler = plain.sampler(load_model(ModelSettings(name=taught_model, dtype="float32")), tokenizer)
+    prompt, sampling = plain.chat(tokenizer).encode("What is 1 + 2 + 3?"), GREEDY.but(max_tokens=20)
+    (free,) = generated(sampler, [Generation(prompt, sampling, 0)])
+    stop = tokenizer.decode(free[3:7])
+    end = next(end for end in range(21) if stop in tokenizer.decode(free[:end]))
+    stopping = sampling.but(stop=("never", stop))
+    requests = [
+        Generation(prompt, stopping, 0),
+        Generation(prompt + free[: end - 1], stopping, 0, inherited=end - 1),
+        Generation(prompt + free[: end - 1], stopping, 0),
+    ]
+    whole, fork, prompted = plain.together(sampler.generate, requests)
+    assert (whole.tokens, whole.truncated) == (free[:end], False)
+    assert fork.tokens == free[end - 1 : end]
+    assert len(prompted.tokens) > 1
+
+
+def test_a_checkpoint_gives_its_end_tokens_but_not_its_sampling(random_model, llama, tokenizer, tmp_path):
+    requests = mixed_requests()
+    free = generated(plain.sampler(llama[0], tokenizer), requests)
+    ends = [free[0][3], free[1][5], tokenizer.pad_token_id]
+    folder = shutil.copytree(random_model(), tmp_path / "model")
+    generation = {"do_sample": True, "top_k": 1, "repetition_penalty": 9.0, "max_new_tokens": 2}
+    (folder / "generation_config.json").write_text(json.dumps(generation | {"eos_token_id": ends[:2]}))
+    settings = ModelSettings(name=str(folder), dtype="float32")
+    sampler = EmbeddedSampler(load_model(settings), load_chat(settings, PromptSettings()), MemorySettings())
+    for tokens, completion in zip(free, plain.together(sampler.generate, requests), strict=True):
+        end = next((at + 1 for at, token in enumerate(tokens) if token in ends), None)
+        assert (completion.tokens, completion.truncated) == (tokens[:end], end is None)
+
+
+def test_a_response_stops_at_the_end_of_the_context(llama, tokenizer):
+    chat = plain.chat(tokenizer)
+    policy = Policy(plain.sampler(llama[0], tokenizer), type(chat)(tokenizer, chat.settings, frozenset(), 10), WARM)
+    lengths = [len(scheduling.run(policy.generate((5,) * length, ())).tokens) for length in (7, 10)]
+    assert lengths == [3, 0]
+    with pytest.raises(UserError, match="context is 10"):
+        scheduling.run(policy.logprobs((5,) * 8, (6,) * 3))
+
+
+@pytest.mark.parametrize("sampling", [GREEDY, WARM, WARM.but(top_p=0.9), WARM.but(top_k=3)])
+def test_a_diverged_model_gets_a_message(sampling, llama, tokenizer):
+    broken = llama[0].copy(lambda weight: weight * torch.nan)
+    with pytest.raises(UserError, match="not finite"):
+        generated(plain.sampler(broken, tokenizer), [Generation((5, 6), sampling, 0)])

@@ -1,0 +1,108 @@
+import asyncio
+import os
+import signal
+import sys
+import threading
+
+import pytest
+
+from forkwise import metrics
+from forkwise.scheduling import Waves, call_blocking, gather, run, working
+
+
+@pytest.fixture
+def served():
+    return []
+
+
+@pytest.fixture
+def waves(served):
+    def double(requests):
+        served.append(sorted(requests))
+        return [2 * request for request in requests]
+
+    return Waves(double)
+
+
+def test_a_wave_waits_for_every_coroutine_and_outside_call(waves, served):
+    async def rollout(number):
+        for _ in range(7 * number):
+            await asyncio.sleep(0)
+        doubled = await waves.submit(number)
+        with working():
+            await asyncio.to_thread(threading.Event().wait, 0.01 * number)
+        return await waves.submit(await call_blocking(lambda: doubled + 1))
+
+    assert run(gather(map(rollout, [3, 1, 2]))) == [14, 6, 10]
+    assert served == [[1, 2, 3], [3, 5, 7]]
+
+
+def test_waiting_for_a_free_resource_counts_as_idle(waves, served):
+    async def all_episodes():
+        free = asyncio.Semaphore(2)
+
+        async def episode(number):
+            async with free:
+                return await waves.submit(number)
+
+        return await gather(map(episode, range(5)))
+
+    assert run(all_episodes()) == [0, 2, 4, 6, 8]
+    assert served == [[0, 1], [2, 3], [4]]
+
+
+def test_blocking_work_runs_on_the_calling_thread_even_inside_an_event_loop():
+    async def notebook_cell():
+        return run(call_blocking(threading.current_thread))
+
+    assert asyncio.run(notebook_cell()) is threading.current_thread()
+
+
+def test_metrics_reach_the_callers_block_from_both_threads():
+    async def job():
+        metrics.count("calls")
+        await call_blocking(metrics.count, "calls")
+
+    for _ in range(2):
+        with metrics.collect() as tally:
+            run(job())
+        assert tally.summary() == {"calls": 2}
+
+
+async def exit_in_a_coroutine():
+    sys.exit(3)
+
+
+@pytest.mark.parametrize(
+    ("failure", "error"),
+    [
+        (lambda: Waves(lambda requests: 1 / 0).submit(1), ZeroDivisionError),
+        (lambda: call_blocking(next, iter(())), RuntimeError),
+        (lambda: call_blocking(sys.exit, 3), SystemExit),
+        (exit_in_a_coroutine, SystemExit),
+        (lambda: call_blocking(os.kill, os.getpid(), signal.SIGINT), KeyboardInterrupt),
+    ],
+)
+def test_a_failure_reaches_the_caller_and_cancels_the_rest(failure, error, waves):
+    cleaned = []
+
+    async def bystander():
+        try:
+            await asyncio.Event().wait()
+        finally:
+            cleaned.append(True)
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
+    with pytest.raises(error):
+        run(gather([bystander(), failure()]))
+    signal.signal(signal.SIGINT, previous)
+    assert cleaned
+    assert not any(thread.name == "forkwise-rollouts" for thread in threading.enumerate())
+    assert run(waves.submit(4)) == 8
+
+
+def test_what_an_async_reward_keeps_between_steps_stays_usable():
+    async def current_loop():
+        return asyncio.get_running_loop()
+
+    assert run(current_loop()) is run(current_loop())
