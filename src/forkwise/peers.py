@@ -18,7 +18,7 @@ T = TypeVar("T")
 Item = TypeVar("Item")
 
 _PATIENCE = datetime.timedelta(hours=12)
-"""A peer may wait through another's longest rollouts. One that dies is noticed at once, by torchrun."""
+"""A peer may wait through another's longest rollouts. One that dies is noticed sooner, as its sockets close."""
 
 
 def size() -> int:
@@ -57,7 +57,7 @@ def _connect() -> None:
         if (gpu := int(os.environ["LOCAL_RANK"])) >= gpus:
             raise UserError(f"This machine has more processes than its {gpus} GPUs. Lower --nproc-per-node.")
         torch.cuda.set_device(gpu)
-    torch.distributed.init_process_group("cpu:gloo,cuda:nccl" if gpus else "gloo", timeout=_PATIENCE)
+    torch.distributed.init_process_group("gloo", timeout=_PATIENCE)
 
 
 def share(value: T) -> list[T]:

@@ -17,6 +17,8 @@ Place = tuple[int | str, ...]
 """Where a rollout stands in a run, such as (step, problem, root, fork). It seeds all that is random there."""
 
 MAIN_POLICY = "policy"
+TOOLS = "tool_schemas"
+"""The key under which a prompt's message holds the JSON schemas of the tools that the model may call."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,11 @@ class Response:
     truncated: bool = False
     in_reasoning: bool = False
     """The prompt ended inside `<think>`, so the text is reasoning until it closes that tag."""
+
+    @property
+    def messages(self) -> list[Message]:
+        """The response as chat messages. An episode has several."""
+        return [{"role": "assistant", "content": self.text}]
 
 
 @dataclass(frozen=True)
@@ -127,6 +134,10 @@ class Rollout:
     def own(self) -> Mask:
         """The tokens that were sampled for this rollout, and not inherited or observed."""
         return self.written & (np.arange(len(self.tokens)) >= self.fork)
+
+    def block(self, index: int) -> slice:
+        """The tokens of one of the verdict's blocks."""
+        return slice(self.verdict.blocks[index - 1].end if index else 0, self.verdict.blocks[index].end)
 
 
 @dataclass(eq=False)

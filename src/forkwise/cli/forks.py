@@ -1,2 +1,65 @@
-def command() -> None:
-    raise NotImplementedError
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from forkwise import terminal
+from forkwise.cli import common
+from forkwise.errors import UserError
+
+
+def command(
+    model: common.Model = None,
+    task: common.Task = None,
+    data: common.Data = None,
+    signal: Annotated[
+        list[str] | None,
+        typer.Option(help="A name such as probe, a TOML table with `kind`, or file.py:name. May be repeated."),
+    ] = None,
+    method: Annotated[str | None, typer.Option(help="Whose layout to show: hdl (default) or belief-shift.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="How many problems: 4, or 64 with --rank.")] = None,
+    rank: Annotated[bool, typer.Option("--rank", help="Rank the signals against Monte Carlo value curves.")] = False,
+    samples: Annotated[int | None, typer.Option(min=1, help="With --rank, completions from a boundary: 16.")] = None,
+    boundaries: Annotated[
+        int | None, typer.Option(min=4, help="With --rank, the most boundaries a chain: 128.")
+    ] = None,
+    keep: Annotated[int | None, typer.Option(min=1, help="With --rank, the boundaries a signal keeps: 10.")] = None,
+    seed: common.Seed = None,
+    out: Annotated[str | None, typer.Option(help="The page to write. By default, forks.html.")] = None,
+    assignments: common.Set = None,
+    as_json: common.Json = False,
+) -> None:
+    """Show where a model changes its mind, or rank the signals that say so."""
+    from forkwise.cli import fork_view
+    from forkwise.evaluation.ranking import FEWEST_BOUNDARIES, RankingSettings
+    from forkwise.jobs.forks import rank_forks, show_forks
+
+    flags = {"model": model, "task": task, "data": data, "data.limit": limit, "method": method}
+    settings = common.settings(assignments, **flags, seed=seed, out=out)
+    ranking = common.settings(None, samples=samples, boundaries=boundaries, keep=keep)
+    if ranking and not rank:
+        raise UserError(f"--{next(iter(ranking))} belongs to --rank.")
+
+    if rank:
+        with common.result_only():
+            page, ranked = rank_forks(signal or [], settings, RankingSettings(**ranking))
+        counts = {"curves": len(ranked.groups), "flat": ranked.flat, "short": ranked.short}
+        terminal.say(
+            f"{len(ranked.groups)} chains count. Left out: {ranked.flat} whose value never moves, and {ranked.short} "
+            f"with fewer than {FEWEST_BOUNDARIES} line breaks."
+        )
+        if not ranked.rows:
+            terminal.say("Nothing can be ranked. Try more problems, or some that this model gets right at times.")
+        if as_json:
+            common.show_json({"page": page, "ranking": ranked.rows, **counts})
+        elif ranked.rows:
+            fork_view.show_ranking(ranked.rows)
+    else:
+        with common.result_only():
+            forks = show_forks(signal or [], settings)
+        page = forks.page
+        if as_json:
+            common.show_json(asdict(forks))
+        else:
+            fork_view.show_groups(forks.groups)
+    terminal.say(f"The page is {page}")

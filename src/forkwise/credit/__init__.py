@@ -1,6 +1,7 @@
 """From rewards to an advantage and a weight for each token."""
 
 from forkwise.credit.group import GroupCredit
+from forkwise.credit.tree import TreeCredit
 from forkwise.settings import Settings
 
-CREDIT_RULES: dict[str, type[Settings]] = {"group": GroupCredit}
+CREDIT_RULES: dict[str, type[Settings]] = {"group": GroupCredit, "tree": TreeCredit}

@@ -1,18 +1,26 @@
-"""Samples and grades evaluation sets."""
+"""Samples and grades evaluation sets, for `forkwise eval` and for training alike."""
 
-from collections.abc import Sequence
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from forkwise import peers
+from forkwise.evaluation.figures import Outcomes, figures
 from forkwise.evaluation.settings import EvalSettings
+from forkwise.evaluation.voting import cast_ballots
 from forkwise.rollouts import explorer_for
 from forkwise.samplers.policy import Policy
 from forkwise.tasks.data import ProblemSet
 from forkwise.tasks.grader import Grader
 from forkwise.trajectories import Group
+
+_RESPONSES_AT_ONCE = 2048
+"""For each peer. It keeps a sampler's batch full, and the memory the same for a set of any size."""
+
+Keep = Callable[[str, Sequence[Group]], object]
+"""Gets a set's name and its next groups, in order."""
 
 
 @dataclass(frozen=True)
@@ -25,18 +33,42 @@ class Evaluation:
 
 
 def evaluate_sets(
-    sets: Sequence[ProblemSet], policy: Policy, grader: Grader, settings: EvalSettings
+    sets: Sequence[ProblemSet], policy: Policy, grader: Grader, settings: EvalSettings, keep: Keep | None = None
 ) -> list[Evaluation]:
     """The seeds don't depend on the step, so evaluations in a run differ by the weights alone."""
     policy = replace(policy, sampling=settings.sampling(policy.sampling))
+    at_once = max(1, _RESPONSES_AT_ONCE // settings.samples) * peers.size()
     evaluations = []
     for each in sets:
-
-        async def sample(index: int, each: ProblemSet = each) -> Group:
-            explorer = explorer_for(each.problems[index], policy, grader, ("eval", each.name, index))
-            return Group(explorer.problem, await explorer.roots(settings.samples))
-
-        groups = peers.spread(sample, range(len(each.problems))[: settings.limit])
-        accuracy = np.mean([member.verdict.correct for group in groups for member in group.members])
-        evaluations.append(Evaluation(each.name, float(accuracy), {"problems": len(groups)}))
+        sample = functools.partial(_sample, each, policy, grader, settings.samples)
+        indices = range(len(each.problems))[: settings.limit]
+        outcomes: list[Outcomes] = []
+        for start in indices[::at_once]:
+            groups, new = zip(*peers.spread(sample, indices[start : start + at_once]), strict=True)
+            outcomes += new
+            if keep:
+                keep(each.name, groups)
+        evaluations.append(_conclude(each, outcomes, settings))
     return evaluations
+
+
+async def _sample(each: ProblemSet, policy: Policy, grader: Grader, samples: int, index: int) -> tuple[Group, Outcomes]:
+    explorer = explorer_for(each.problems[index], policy, grader, ("eval", each.name, index))
+    members = await explorer.roots(samples)
+    verdicts = [member.verdict for member in members]
+    truncated = [member.response.truncated for member in members]
+    lengths = [int(member.written.sum()) for member in members]
+    ballots = await cast_ballots(verdicts, grader.task)
+    return Group(explorer.problem, members), Outcomes(verdicts, ballots, truncated, lengths)
+
+
+def _conclude(each: ProblemSet, outcomes: Sequence[Outcomes], settings: EvalSettings) -> Evaluation:
+    measure = functools.partial(figures, own_top_bin=settings.ece_top_bin == "own")
+    details = measure(outcomes) | {"skipped": len(each.skipped)}
+    by_source = defaultdict(list)
+    for problem, outcome in zip(each.problems, outcomes, strict=False):
+        if (source := problem.columns.get("data_source")) is not None:
+            by_source[str(source)].append(outcome)
+    if any(len(part) < len(outcomes) for part in by_source.values()):
+        details["sources"] = {source: measure(part) for source, part in by_source.items()}
+    return Evaluation(each.name, details.pop("accuracy"), details)

@@ -25,6 +25,8 @@ class EvalSettings(Settings):
     """See `sampling.top_p`."""
     top_k: NonNegativeInt | None = None
     """See `sampling.top_k`."""
+    ece_top_bin: Literal["shared", "own"] = "shared"
+    """Whether a confidence of 1 shares ECE's tenth bin, as in RLCR, or has an eleventh, as in BAE."""
 
     def sampling(self, training: SamplingSettings) -> SamplingSettings:
         return training.but(**self.model_dump(include=set(SamplingSettings.model_fields), exclude_none=True))

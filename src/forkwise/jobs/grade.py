@@ -29,6 +29,8 @@ class Graded:
 def grade(settings: Mapping[str, Any], response_column: str) -> list[Graded]:
     """A verdict for each row. A row that can't be used gets one with an error."""
     config = load_config(None, settings)
+    if config.blocks:
+        raise UserError("Blocks are found in sampled tokens, which a file lacks. Try them with `forkwise eval`.")
     config.task.check()
     grader = Grader(config.task, config.reward)
     rows = read_train_rows(config.data.train, config.data)

@@ -6,7 +6,8 @@ from typing import Any
 
 from forkwise.errors import UserError
 from forkwise.runs.layers import load_config
-from forkwise.tasks.data import ProblemSet, load_train_and_eval
+from forkwise.runs.problems import fitting, load_problems
+from forkwise.tasks.data import ProblemSet
 
 
 @dataclass(frozen=True)
@@ -18,13 +19,12 @@ class Preview:
 
 def preview(settings: Mapping[str, Any]) -> Preview:
     config = load_config(None, settings)
-    problems, _ = load_train_and_eval(config.task, config.data, config.prompt.system)
+    problems, _ = load_problems(config)
     if problems is None:
         raise UserError("Name a data file, or a task that makes its own problems.")
     chat = None
     if config.model:
         from forkwise.models.loading import load_chat
-        from forkwise.runs.bench import fitting
 
         chat = load_chat(config.model, config.prompt)
         problems = fitting(problems, chat, config.sampling.max_tokens)

@@ -1,6 +1,7 @@
 """`forkwise.train`."""
 
 import contextlib
+import functools
 import itertools
 import os
 from collections.abc import Mapping
@@ -10,10 +11,14 @@ from typing import Any
 
 from forkwise import peers
 from forkwise.errors import UserError
+from forkwise.models.chat import ChatFormat
 from forkwise.runs.config import Config
 from forkwise.runs.folder import Line, RunFolder
 from forkwise.runs.layers import expand, load_config, read_recipe
+from forkwise.runs.preparation import check_inputs, check_settings, needs_data
+from forkwise.runs.problems import check_solutions_for_hints
 from forkwise.runs.trackers import check_installed
+from forkwise.tasks.data import ProblemSet
 
 Recipe = str | os.PathLike[str] | None
 
@@ -42,9 +47,10 @@ def train(recipe: Recipe = None, *, resume: bool = False, **settings: Any) -> Tr
         from forkwise.report import write_report
         from forkwise.runs.assembly import assemble
         from forkwise.runs.bench import open_bench
-        from forkwise.runs.preparation import needs_data
 
-        with open_bench(config, needs_train=needs_data(config)) as bench, contextlib.ExitStack() as held:
+        check = functools.partial(_check_inputs, config, folder)
+        opening = open_bench(config, needs_train=needs_data(config), grades=_grades(config), check=check)
+        with opening as bench, contextlib.ExitStack() as held:
             peers.on_leader(lambda: held.enter_context(folder.locked()))
             loop = assemble(bench, folder)
             exported_step = loop.run()
@@ -72,8 +78,22 @@ def _settle(recipe: Recipe, settings: Mapping[str, Any], resume: bool) -> tuple[
 
 def _check(config: Config) -> None:
     check_installed(config.log.trackers)
+    check_settings(config)
     if config.sampling.temperature == 0 and not config.offline:
         raise UserError("Training needs a sampling.temperature above 0. For greedy evaluation, set eval.temperature.")
+
+
+def _check_inputs(config: Config, folder: RunFolder, problems: ProblemSet | None, chat: ChatFormat) -> None:
+    check_inputs(config, folder.path, problems, chat)
+    if config.hints and problems and not config.task.finds_solutions:
+        check_solutions_for_hints(problems)
+
+
+def _grades(config: Config) -> bool:
+    """Whether the run has any response to judge. One that only imitates needs no verifier."""
+    offline, data = config.offline, config.data
+    samples = not offline or (offline.uses_data and (offline.source == "samples" or config.difficulty))
+    return bool(samples or data.eval or data.eval_split or data.held_out)
 
 
 def _default_folder(name: str, resume: bool) -> Path:

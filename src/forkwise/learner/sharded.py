@@ -8,7 +8,7 @@ from typing import cast
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -76,7 +76,8 @@ class ShardedWeights(Weights):
 
 def _sharded(model: LanguageModel) -> LanguageModel:
     """Shards the trainable weights, in fp32. Frozen ones stay the sampler's own, and are never sent."""
-    mesh = init_device_mesh(model.device.type, (peers.size(),))
+    backend = torch.distributed.get_default_backend_for_device(model.device)
+    mesh = DeviceMesh.from_group(torch.distributed.new_group(backend=backend), model.device.type)
     precision = MixedPrecisionPolicy(model.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     frozen = {each for each in model.parameters() if not each.requires_grad}
     layers: list[nn.Module] = [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]

@@ -15,9 +15,9 @@ from forkwise.trajectories import Floats, Mask, Problem, Sample, Tokens
 logger = logging.getLogger(__name__)
 
 
-def imitation(prompt_tokens: Tokens, tokens: Tokens, weights: Floats | Mask) -> Sample:
+def imitation(prompt_tokens: Tokens, tokens: Tokens, mask: Floats | Mask, weight: float = 1.0) -> Sample:
     """A Sample for the likelihood loss. It has no sampler's log-probabilities, so no importance weight acts on it."""
-    return Sample(prompt_tokens, tokens, np.full(len(tokens), np.nan), np.ones(len(tokens)), weights.astype(float))
+    return Sample(prompt_tokens, tokens, np.full(len(tokens), np.nan), np.full(len(tokens), weight), mask.astype(float))
 
 
 @dataclass(frozen=True)
@@ -35,17 +35,20 @@ class Solutions(Sequence[list[Sample]]):
         return [_sample(self.problems[index], self.chat, self.end)]
 
 
+def check_solutions(data: ProblemSet) -> None:
+    if not any(problem.solution for problem in data.problems):
+        raise UserError(
+            f"sft trains on reference solutions, and {data.name} has no text under '{_column(data)}'. Name the "
+            "column with data.solution_column, or train on the model's own responses with --method gist."
+        )
+
+
 def solutions_of(data: ProblemSet, chat: ChatFormat) -> Solutions:
     """Rows with no solution are skipped aloud. None is ever cut."""
-    column = data.columns.get("solution", "solution")
+    check_solutions(data)
     solved = [problem for problem in data.problems if problem.solution]
-    if not solved:
-        raise UserError(
-            f"sft trains on reference solutions, and {data.name} has no text under '{column}'. Name the column with "
-            "data.solution_column, or train on the model's own responses with --method gist."
-        )
     if missing := [problem.origin for problem in data.problems if not problem.solution]:
-        logger.warning("Skipped %d rows with no text under '%s', the first at %s.", len(missing), column, missing[0])
+        logger.warning("Skipped %d rows with no text under '%s', first %s.", len(missing), _column(data), missing[0])
     end = end_of_turn(chat)
     kept, reasons = [], []
     for problem in solved:
@@ -69,6 +72,10 @@ def end_of_turn(chat: ChatFormat) -> int:
         if token in chat.end_tokens:
             return token
     raise UserError(f"{chat.tokenizer.name_or_path} declares no end token, so no solution can teach it to stop.")
+
+
+def _column(data: ProblemSet) -> str:
+    return data.columns.get("solution", "solution")
 
 
 def _sample(problem: Problem, chat: ChatFormat, end: int) -> Sample:

@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 
 from forkwise.rollouts.branching import Branching
+from forkwise.rollouts.episodes import EpisodeExplorer
 from forkwise.rollouts.explorer import Explorer
 from forkwise.rollouts.independent import Independent
 from forkwise.samplers.policy import Policy
 from forkwise.settings import Settings
+from forkwise.tasks.agents.base import EpisodicTask
 from forkwise.tasks.grader import Grader
 from forkwise.trajectories import Place, Problem
 
@@ -17,4 +19,5 @@ def explorer_for(
     problem: Problem, policy: Policy, grader: Grader, place: Place, others: Mapping[str, Policy] | None = None
 ) -> Explorer:
     """The kind of explorer that the grader's task needs."""
-    return Explorer(problem, policy, grader, place, others or {})
+    kind = EpisodeExplorer if isinstance(grader.task, EpisodicTask) else Explorer
+    return kind(problem, policy, grader, place, others or {})

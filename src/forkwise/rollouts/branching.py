@@ -1,7 +1,9 @@
 """Rollouts that fork where a signal points."""
 
+import math
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import Annotated, NamedTuple
+from typing import Annotated, Literal
 
 import numpy as np
 from pydantic import BeforeValidator, Field, PositiveInt
@@ -9,24 +11,20 @@ from pydantic import BeforeValidator, Field, PositiveInt
 from forkwise import metrics
 from forkwise.rollouts.base import Strategy
 from forkwise.rollouts.explorer import Explorer
+from forkwise.rollouts.layout import Point, Settled, choose_points, thinned
 from forkwise.scheduling import gather
-from forkwise.settings import OneOf, Settings
+from forkwise.settings import OneOf, Settings, Switch
 from forkwise.signals import SIGNALS
-from forkwise.signals.base import Signal
+from forkwise.signals.base import Signal, scored
 from forkwise.signals.hindsight import Hindsight
-from forkwise.trajectories import Floats, Group, Indices, Rollout
+from forkwise.signals.steps import line_starts
+from forkwise.trajectories import Group, Rollout
 
 Counts = Annotated[
     tuple[PositiveInt, ...],
     Field(min_length=1),
     BeforeValidator(lambda counts: [counts] if isinstance(counts, int) else counts),
 ]
-
-
-class Point(NamedTuple):
-    position: int
-    score: float
-    continuations: int
 
 
 class Branching(Strategy, Settings):
@@ -38,6 +36,14 @@ class Branching(Strategy, Settings):
     """For each fork point of a root, how many continuations it gets. The best point gets the most."""
     signal: Annotated[Signal, OneOf(Signal, SIGNALS)] = Hindsight()
     """What scores the positions."""
+    candidates: Literal["auto", "tokens", "lines"] = "auto"
+    """Where a fork may fall: on any token, or at the start of a line. "auto" takes what suits the signal."""
+    max_lines: int = Field(16, ge=2)
+    """The starts of lines are thinned out evenly to this many."""
+    span: float = Field(1.0, gt=0, le=1)
+    """Only this first share of a root is searched. 0.5 suits a base model."""
+    settled: Annotated[Settled | None, Switch] = None
+    """Spends the forks of a chain whose signal stays low elsewhere. `true` takes the defaults."""
 
     @property
     def group_size(self) -> int:
@@ -46,42 +52,45 @@ class Branching(Strategy, Settings):
     async def grow(self, explorer: Explorer, sampled: Sequence[Rollout] = ()) -> list[Group]:
         roots = await explorer.roots(self.roots, sampled)
         plans = await gather(self._plan(root, explorer) for root in roots)
+        if self.settled:
+            metrics.observe("forks/settled", *map(self.settled.holds, plans))
+            plans = self.settled.reassign(plans)
+        chosen = [(root, point) for root, points in zip(roots, plans, strict=True) for point in points]
         forks = [
-            explorer.fork(root, point.position, index)
-            for root, points in zip(roots, plans, strict=True)
-            for point in points
-            for index in range(point.continuations)
+            explorer.fork(root, point.position, index) for root, point in chosen for index in range(point.continuations)
         ]
-        fresh = [explorer.root("fresh", index) for index in range(self.group_size - len(roots) - len(forks))]
-        members = await explorer.grade([*roots, *await gather([*forks, *fresh])])
-        metrics.observe("forks/valid", sum(map(len, plans)))
-        metrics.count("forks/tokens_saved", sum(member.fork for member in members))
+        missing = self.group_size - len(roots) - len(forks)
+        spare = sampled[self.roots :][:missing]
+        fresh = [explorer.root("fresh", index) for index in range(missing - len(spare))]
+        members = await explorer.grade([*roots, *spare, *await gather([*forks, *fresh])])
+        _log_forks(chosen, members)
         return [Group(explorer.problem, members)]
 
     async def _plan(self, root: Rollout, explorer: Explorer) -> list[Point]:
-        positions = explorer.forkable(root)
-        if not len(positions):
+        forkable = explorer.forkable(root)
+        positions = searched = forkable[: math.ceil(self.span * len(forkable))]
+        if not len(searched):
             return []
+        if self.candidates == "lines" or (self.candidates == "auto" and self.signal.prefers_lines):
+            positions = thinned(np.intersect1d(searched, line_starts(root, explorer.policy.chat)), self.max_lines)
+            if len(positions) < 2:
+                return [Point(int(searched[len(searched) // 2]), math.nan, sum(self.continuations))]
         with metrics.timed("seconds/signal"):
-            scores = await self.signal.suited_to(explorer.grader.task).score(root, positions, explorer.policy)
+            scores = await scored(self.signal.suited_to(explorer.grader.task), root, positions, explorer.policy)
         root.notes |= {**scores.notes, "signal": {"positions": positions, "scores": scores.values}}
-        gap = max(4, 0.05 * len(root.tokens))
-        points = choose_points(positions, np.asarray(scores.values, dtype=float), self.continuations, gap)
-        metrics.observe("forks/position", *(point.position / len(root.tokens) for point in points))
-        metrics.observe("forks/signal", *(point.score for point in points))
-        return points
+        return choose_points(positions, scores.values, self.continuations, gap=max(4, 0.05 * len(root.tokens)))
 
 
-def choose_points(positions: Indices, scores: Floats, continuations: Sequence[int], gap: float) -> list[Point]:
-    """The best positions that lie a gap apart; the earliest wins a tie. Too few share out what is left."""
-    best: list[int] = []
-    for index in np.argsort(-scores, kind="stable").tolist():
-        if len(best) == len(continuations) or np.isnan(scores[index]):
-            break
-        if all(abs(positions[index] - positions[other]) >= gap for other in best):
-            best.append(index)
-    counts = sorted(continuations, reverse=True)
-    return [
-        Point(int(positions[index]), float(scores[index]), sum(counts[rank :: len(best)]))
-        for rank, index in enumerate(best)
-    ]
+def _log_forks(chosen: Sequence[tuple[Rollout, Point]], members: Sequence[Rollout]) -> None:
+    """A point is valid if it has a continuation: an explorer may give a fresh root in place of one."""
+    children = defaultdict(list)
+    for member in members:
+        children[member.parent, member.fork].append(member)
+    valid = [(root, point) for root, point in chosen if children[root, point.position]]
+    metrics.observe("forks/valid", len(valid))
+    metrics.count("forks/tokens_saved", sum(member.written[: member.fork].sum() for member in members))
+    for root, point in valid:
+        rewards = {sibling.verdict.reward for sibling in (root, *children[root, point.position])}
+        metrics.observe("forks/disagreement", len(rewards - {None}) > 1)
+        metrics.observe("forks/position", point.position / len(root.tokens))
+        metrics.observe("forks/signal", point.score)

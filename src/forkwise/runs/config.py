@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
+from forkwise.blocks import FORMATS
+from forkwise.blocks.formats import Format
 from forkwise.credit import CREDIT_RULES
 from forkwise.credit.base import Credit
 from forkwise.credit.group import GroupCredit
@@ -18,6 +20,7 @@ from forkwise.rollouts import STRATEGIES
 from forkwise.rollouts.base import Strategy
 from forkwise.rollouts.branching import Branching
 from forkwise.rollouts.independent import Independent
+from forkwise.runs.hint_settings import HintSettings
 from forkwise.samplers.base import SamplingSettings
 from forkwise.samplers.vllm.settings import VllmSettings
 from forkwise.settings import OneOf, Settings, Switch
@@ -82,6 +85,8 @@ class Config(Settings):
     sampling: SamplingSettings = SamplingSettings()
 
     rollout: Annotated[Strategy, OneOf(Strategy, STRATEGIES)] = Independent()
+    hints: Annotated[HintSettings | None, Switch] = None
+    blocks: Annotated[Annotated[Format, OneOf(Format, FORMATS)] | None, Switch] = None
     offline: Annotated[OfflineSettings | None, Switch] = None
     difficulty: Annotated[DifficultySettings | None, Switch] = None
     filter: FilterSettings = FilterSettings()
@@ -120,6 +125,8 @@ class Config(Settings):
     def _refuse_impossible_mixes(self) -> Self:
         if self.steps and self.epochs:
             raise ValueError("set either steps or epochs, not both")
+        if self.offline and self.hints:
+            raise ValueError("hints are sampled at each step, so they can't go with an offline method")
         if self.optim.mini_batches > self.problems_per_step:
             raise ValueError("optim.mini_batches can't be more than problems_per_step: each takes whole groups")
         return self

@@ -67,6 +67,10 @@ def expand(settings: Mapping[str, Any]) -> Table:
             value = os.fspath(value)
         if key in _SHORTHANDS and (not isinstance(value, Mapping) or hasattr(value, "save_to_disk")):
             key = f"{key}.{_SHORTHANDS[key]}"
+        if key == "blocks" and isinstance(value, list | tuple):
+            value = {"parts": value}
+        if key == "blocks" and isinstance(value, Mapping) and "parts" in value:
+            value = {"kind": "declared", **value}
         first, *inner = ("data.eval" if key == "eval_data" else key).split(".")
         for part in reversed(inner):
             value = {part: value}
@@ -111,6 +115,8 @@ def _merge_values(lower: Any, upper: Any) -> Any:
     """Tables merge key by key. A part of another kind starts from its own defaults."""
     if isinstance(lower, Mapping) and "kind" in lower and isinstance(upper, str):
         upper = {"kind": upper}
+    if upper is True and isinstance(lower, Mapping):  # It turns on what is on already.
+        return lower
     if not isinstance(upper, Mapping) or hasattr(upper, "save_to_disk"):
         return upper
     if isinstance(lower, str):

@@ -6,10 +6,15 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
+from forkwise.errors import UserError
+
 if TYPE_CHECKING:
     from torch import Tensor
 
     from forkwise.models.language_model import LanguageModel
+
+_FINAL_NORMS = ("norm", "ln_f", "norm_f", "final_layernorm", "final_layer_norm", "embedding_norm")
+"""What transformers' decoders call the norm before the output layer."""
 
 
 @dataclass(frozen=True)
@@ -53,3 +58,34 @@ class TopTokens(Measure):
 
         logprobs, ids = model.distributions(hidden).topk(self.k)
         return torch.stack([ids.to(logprobs.dtype), logprobs], dim=1)  # fp32 is exact for ids below 2 ** 24.
+
+
+@dataclass(frozen=True)
+class LensLogProbs(Measure):
+    """[N, full-attention layers]: the target's log-probability if the model stopped after that layer."""
+
+    all_layers = True
+
+    def __call__(self, model: LanguageModel, hidden: Tensor, targets: Tensor) -> Tensor:
+        import torch
+
+        decoder = model.base.get_decoder()
+        norms = [getattr(decoder, name) for name in _FINAL_NORMS if hasattr(decoder, name)]
+        if not norms:
+            raise UserError(f"The lens can't find the final norm of {type(model.base).__name__}. Try the probe.")
+        normed = torch.cat([norms[0](hidden[:, :-1]), hidden[:, -1:]], dim=1)  # The last comes normed.
+        kinds = getattr(model.config, "layer_types", None) or ()
+        full = [layer for layer, kind in enumerate(kinds) if kind == "full_attention"]
+        distributions = model.distributions(normed[:, full] if full else normed)
+        return distributions.take_along_dim(targets[:, None, None], dim=-1)[..., 0]
+
+
+@dataclass(frozen=True)
+class Activations(Measure):
+    """[N, L, E], or with `layer` [N, 1, E]: the states themselves."""
+
+    layer: int | None = None
+    all_layers = True
+
+    def __call__(self, model: LanguageModel, hidden: Tensor, targets: Tensor) -> Tensor:
+        return hidden if self.layer is None else hidden[:, self.layer : self.layer + 1]

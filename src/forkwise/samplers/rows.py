@@ -1,6 +1,7 @@
 """The batch that is being decoded. Shapes: R rows, G key-value heads, T tokens, D head size, V vocabulary."""
 
 import functools
+import inspect
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -116,6 +117,9 @@ class PaddedRows:
     def __init__(self, model: LanguageModel, capacity: int) -> None:
         self._model, self._capacity = model, capacity
         self._cache: Any = None
+        accepted = inspect.signature(model.base.base_model.forward).parameters
+        # transformers is renaming it, and would ignore a name that it no longer knows.
+        self._cache_name = "cache" if "cache" in accepted else "past_key_values"
         self._pending = self._mask = torch.empty(0)
 
     def room(self, running: int) -> int:
@@ -131,14 +135,9 @@ class PaddedRows:
         inputs = new if self._cache is not None else torch.cat([self._pending, new], dim=1)
         self._mask = torch.cat([self._mask, torch.ones_like(new)], dim=1)
         positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -inputs.shape[1] :]
-        output = self._model.base.base_model(
-            inputs,
-            attention_mask=self._mask,
-            position_ids=positions,
-            past_key_values=self._cache,
-            use_cache=True,
-        )
-        self._cache = output.past_key_values
+        arguments = {"attention_mask": self._mask, "position_ids": positions, self._cache_name: self._cache}
+        output = self._model.base.base_model(inputs, use_cache=True, **arguments)
+        self._cache = output[self._cache_name]
         return self._model.logits(output.last_hidden_state[:, -1])
 
     def remember(self, row: int, tokens: Tokens) -> None:

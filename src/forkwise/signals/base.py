@@ -3,8 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
+import numpy as np
+
+from forkwise.errors import UserError
 from forkwise.samplers.policy import Policy
 from forkwise.tasks.base import Task
 from forkwise.trajectories import Floats, Indices, Rollout
@@ -21,6 +24,9 @@ class Scores:
 class Signal(ABC):
     """Scores the places where a rollout could fork. Choosing among them is the layout's job."""
 
+    prefers_lines: ClassVar[bool] = False
+    """Whether it is given the starts of lines, and not every token, where the layout leaves that open."""
+
     @abstractmethod
     async def score(self, root: Rollout, positions: Indices, policy: Policy) -> Scores:
         """Scores a graded rollout's positions, which rise. A fork at i keeps the tokens before i."""
@@ -28,3 +34,14 @@ class Signal(ABC):
     def suited_to(self, task: Task) -> "Signal":
         """This signal, with whatever it takes from the task."""
         return self
+
+
+async def scored(signal: Signal, root: Rollout, positions: Indices, policy: Policy) -> Scores:
+    """A signal's scores, checked, since it may be a user's."""
+    scores = await signal.score(root, positions, policy)
+    if not isinstance(scores, Scores) or np.shape(scores.values) != positions.shape:
+        raise UserError(
+            f"{type(signal).__name__}.score must return Scores with a value for each of the {len(positions)} "
+            f"positions, not {scores!r:.80}."
+        )
+    return Scores(np.asarray(scores.values, dtype=float), scores.notes)

@@ -10,6 +10,7 @@ from forkwise.samplers.policy import Policy
 from forkwise.settings import Settings
 from forkwise.signals.base import Scores, Signal
 from forkwise.signals.review import review
+from forkwise.signals.steps import over_steps
 from forkwise.trajectories import Indices, Rollout, with_note
 
 _INSTRUCTION = """\
@@ -22,7 +23,7 @@ _FORM = re.compile(r"OUTCOME:\W*(SUCCESS|FAILURE)\b(?! or )", re.IGNORECASE)
 
 
 class Hindsight(Signal, Settings):
-    """Scores a token by how far knowing the outcome moves its log-likelihood."""
+    """Scores a token by how far knowing the outcome moves its log-likelihood, and a line by its best token."""
 
     max_tokens: PositiveInt = 160
     """The longest reflection."""
@@ -40,4 +41,5 @@ class Hindsight(Signal, Settings):
         after = np.full(len(root.tokens), np.nan)
         after[: len(fitting)] = await policy.logprobs(informed, fitting, policy.temperature)
         # The sampler has already scored the root without hindsight.
-        return Scores(abs(after - root.logprobs)[positions], {"reflection": reflection})
+        divergences = abs(after - root.logprobs)
+        return Scores(over_steps(np.max, divergences, root, positions), {"reflection": reflection})

@@ -10,6 +10,7 @@ from forkwise.samplers.policy import Policy
 from forkwise.settings import Settings
 from forkwise.signals.base import Scores, Signal
 from forkwise.signals.review import review
+from forkwise.signals.steps import line_starts, numbered
 from forkwise.trajectories import Indices, Rollout
 
 _INSTRUCTION = """\
@@ -26,18 +27,15 @@ class Reflection(Signal, Settings):
     """The longest reply."""
 
     async def score(self, root: Rollout, positions: Indices, policy: Policy) -> Scores:
-        pieces = policy.chat.pieces(root.tokens)
-        starts = [0, *(at for at in range(1, len(pieces)) if "\n" in pieces[at - 1] and pieces[at].strip())]
-        ends = [*starts[1:], len(pieces)]
-        lines = (policy.chat.decode(root.tokens[start:end]) for start, end in zip(starts, ends, strict=True))
-        numbered = "\n".join(f"[{number}] {line.strip()}" for number, line in enumerate(lines, 1))
-        reply = await review(root, numbered, policy, _INSTRUCTION, "STEP:", self.max_tokens)
+        starts = np.append(0, line_starts(root, policy.chat))
+        attempt = numbered(root, starts, policy.chat)
+        reply = await review(root, attempt, policy, _INSTRUCTION, "STEP:", self.max_tokens)
 
         named = [int(number) - 1 for number in re.findall(r"STEP2?:\W*(\d{1,6})", reply)[:2]]
         values = np.full(len(positions), np.nan)
         for rank, step in reversed(list(enumerate(named))):
-            if 0 <= step < len(starts):
-                inside = np.flatnonzero((starts[step] <= positions) & (positions < ends[step]))
-                values[inside[:1]] = 1 / (1 + rank)
+            if 0 <= step < len(starts) and starts[step] <= positions[-1]:
+                # The last position from which the step is resampled. The first step has none.
+                values[max(0, np.count_nonzero(positions <= starts[step]) - 1)] = 1 / (1 + rank)
         metrics.observe("reflection/parsed", np.isfinite(values).any())
         return Scores(values, {"reflection": reply})

@@ -1,5 +1,8 @@
 """What is asked, and how it is verified."""
 
+from forkwise.tasks.agents.scienceworld import ScienceWorldTask
+from forkwise.tasks.agents.task import AgentTask
+from forkwise.tasks.agents.tools import ToolsTask
 from forkwise.tasks.arithmetic import ArithmeticTask
 from forkwise.tasks.base import Task
 from forkwise.tasks.code import CodeTask
@@ -11,4 +14,7 @@ TASKS: dict[str, type[Task]] = {
     "math": MathTask,
     "arithmetic": ArithmeticTask,
     "code": CodeTask,
+    "agent": AgentTask,
+    "tools": ToolsTask,
+    "scienceworld": ScienceWorldTask,
 }

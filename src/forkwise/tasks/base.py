@@ -22,6 +22,8 @@ class Task(Settings, ABC):
     solution_columns: ClassVar[Sequence[str]] = ("solution",)
     needs_answer: ClassVar[bool] = True
     """Whether data with neither an answer nor a solution column is refused."""
+    finds_solutions: ClassVar[bool] = False
+    """Whether `solution` can give one for a row that has none."""
     probe_suffix: ClassVar[str] = "\nThe final answer is "
     """Text that makes a model commit to an answer in the middle of a response, for belief probes."""
     probe_length: ClassVar[int] = 1
@@ -44,6 +46,10 @@ class Task(Settings, ABC):
     @abstractmethod
     async def verify(self, problem: Problem, response: Response) -> Verdict:
         """Judges one response. A failure of the grader itself is a Verdict with `error` and no reward."""
+
+    async def solution(self, problem: Problem) -> str | None:
+        """The reference solution. It may be slow to make, so ask only when it is needed."""
+        return problem.solution
 
     async def equivalent(self, first: str, second: str) -> bool:
         """Whether two of `Verdict.answer` are the same answer, for votes."""

@@ -51,7 +51,7 @@ class GradingSettings(Settings):
 class Grader:
     """Judges a problem's responses. Each term is a component of the Verdict, before its weight."""
 
-    def __init__(self, task: Task, settings: GradingSettings) -> None:
+    def __init__(self, task: Task, settings: GradingSettings, *, needed: bool = True) -> None:
         self.task = task
         self.step = 0
         """How many steps are finished. It and `max_steps` reach TRL's functions as `trainer_state`."""
@@ -60,6 +60,8 @@ class Grader:
         self._batched = [reward for reward in settings.functions if reward.form == "trl"]
         self._weights = {} if isinstance(task, CustomTask) else {TASK: settings.task_weight}
         self._weights |= {reward.name: reward.weight for reward in settings.functions}
+        if not self._weights and not needed:
+            return
         if not self._weights:
             raise UserError("Nothing can judge a response: choose a task with a verifier, or set reward.functions.")
         if not any(self._weights.values()):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import PlainSerializer, model_validator
+from pydantic import BeforeValidator, PlainSerializer, model_validator
 from pydantic_core import to_jsonable_python
 
 from forkwise.errors import UserError
@@ -20,6 +20,15 @@ from forkwise.trajectories import Problem, Response, Verdict
 
 Form = Literal["forkwise", "trl", "verl"]
 Components = dict[str, float | None]
+Function = Annotated[
+    Callable[..., Any],
+    BeforeValidator(lambda given: import_object(given) if isinstance(given, str) else given),
+    PlainSerializer(reference_to, when_used="json"),
+]
+"""A setting that holds a user's callable, or names it."""
+Keywords = Annotated[
+    dict[str, Any], PlainSerializer(lambda kwargs: to_jsonable_python(kwargs, fallback=reference_to), when_used="json")
+]
 
 
 @dataclass(frozen=True)
@@ -35,16 +44,13 @@ class Term:
 class Reward(Settings):
     """One reward function. A callable or a `file.py:name` alone stands for a table with just `function`."""
 
-    function: Annotated[Callable[..., Any], PlainSerializer(reference_to, when_used="json")]
+    function: Function
     """The function, as `file.py:name` or `package.module:name`."""
     weight: float = 1.0
     """What its score is multiplied by. At 0 it is only logged."""
     name: str = ""
     """Its name in the logs; by default the function's own."""
-    kwargs: Annotated[
-        dict[str, Any],
-        PlainSerializer(lambda kwargs: to_jsonable_python(kwargs, fallback=reference_to), when_used="json"),
-    ] = {}  # noqa: RUF012
+    kwargs: Keywords = {}  # noqa: RUF012
     """Further keyword arguments for each call."""
     form: Form = "forkwise"
     """Whose calling convention it follows; by default its signature tells."""
@@ -111,17 +117,7 @@ class Reward(Settings):
         return {key: value for key, value in keywords.items() if takes_all or key in parameters}
 
     async def _call(self, problem: Problem, /, *args: Any, **keywords: Any) -> Any:
-        culprit = f"The reward '{self.name}'"
-
-        def call() -> Any:
-            with blaming(culprit, problem):  # Caught here, since a future can't carry a StopIteration.
-                return self.function(*args, **keywords | self.kwargs)
-
-        result = await call_blocking(call)
-        if not inspect.isawaitable(result):
-            return result
-        with blaming(culprit, problem), working():
-            return await result
+        return await call_users(f"The reward '{self.name}'", problem, self.function, *args, **keywords | self.kwargs)
 
     def _components(self, problem: Problem, score: Any, extras: Mapping[str, Any]) -> Components:
         value = _plain(score)
@@ -143,6 +139,20 @@ def trl_reward(function: Callable[..., Any], *, weight: float = 1.0, name: str =
 def verl_reward(function: Callable[..., Any], *, weight: float = 1.0, name: str = "", **kwargs: Any) -> Reward:
     """A `compute_score` that was written for verl."""
     return Reward(function=function, weight=weight, name=name, kwargs=kwargs, form="verl")
+
+
+async def call_users(culprit: str, problem: Problem, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a user's function, plain or async. The next wave waits for it."""
+
+    def call() -> Any:
+        with blaming(culprit, problem):  # Caught here, since a future can't carry a StopIteration.
+            return function(*args, **kwargs)
+
+    result = call() if inspect.iscoroutinefunction(function) else await call_blocking(call)
+    if not inspect.isawaitable(result):
+        return result
+    with blaming(culprit, problem), working():
+        return await result
 
 
 @contextlib.contextmanager
@@ -194,9 +204,7 @@ def _trl_keywords(problem: Problem, responses: Sequence[Response]) -> dict[str, 
     return {
         **{name: [value] * len(responses) for name, value in columns.items()},
         "prompts": [problem.prompt] * len(responses),
-        "completions": [
-            [{"role": "assistant", "content": response.text}] if is_chat else response.text for response in responses
-        ],
+        "completions": [response.messages if is_chat else response.text for response in responses],
         "completion_ids": [list(response.tokens) for response in responses],
     }
 

@@ -1,0 +1,32 @@
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from forkwise.cli import common
+
+
+def command(
+    model: common.Model = None,
+    task: common.Task = None,
+    data: common.Data = None,
+    limit: Annotated[int, typer.Option(min=1, help="How many problems to take, from the top.")] = 16,
+    samples: Annotated[int, typer.Option(min=1, help="The responses to each problem.")] = 16,
+    seed: common.Seed = None,
+    assignments: common.Set = None,
+    as_json: common.Json = False,
+) -> None:
+    """Measure blocks' baselines against Monte Carlo advantages."""
+    from forkwise.jobs.baselines import compare_baselines
+
+    with common.result_only():
+        settings = common.settings(assignments, model=model, task=task, data=data, seed=seed)
+        table = compare_baselines(settings, limit, samples)
+    if as_json:
+        common.show_json({"baselines": list(map(asdict, table))})
+        return
+    common.show(f"{'block':16}{'baseline':10}{'RMSE':>8}{'correct':>10}{'incorrect':>11}")
+    for row in table:
+        errors = row.rmse, row.rmse_correct, row.rmse_incorrect
+        overall, right, wrong = ("-" if error is None else f"{error:.3f}" for error in errors)
+        common.show(f"{row.block:16}{row.baseline:10}{overall:>8}{right:>10}{wrong:>11}")

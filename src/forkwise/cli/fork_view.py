@@ -1,0 +1,90 @@
+"""Forks and rankings in the terminal. Without colours, the marks still say all but the scores."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from forkwise.terminal import plain
+from forkwise.trajectories import Problem
+
+Record = Mapping[str, Any]
+
+_SHADES = ("", "black on #fff3c4", "black on #ffd27f", "black on #ff9f55", "black on #ff6b4a")
+_ENDING_CHARS = 90
+_COST_DIGITS = {"generated": 0, "read": 0, "seconds": 2}
+
+_stdout = Console(markup=False, emoji=False, highlight=False)
+
+
+def show_groups(records: Sequence[Record]) -> None:
+    _stdout.print(Text.assemble("Score within a chain: low ", *(("  ", shade) for shade in _SHADES[1:]), " high"))
+    for record in records:
+        _stdout.rule(Text(plain(f"{record['origin']}, by {record['notes']['signal']}")), align="left")
+        _stdout.print(plain(Problem(record["prompt"]).question), style="bold", soft_wrap=True)
+        forks: defaultdict[int | None, defaultdict[int, list[Record]]] = defaultdict(lambda: defaultdict(list))
+        for member in record["members"]:
+            forks[member["parent"]][member["fork"]].append(member)
+        for index, member in enumerate(record["members"]):
+            if member["parent"] is None:
+                _show_chain(member, dict(sorted(forks[index].items())))
+
+
+def _show_chain(root: Record, forks: Mapping[int, Sequence[Record]]) -> None:
+    signal = root["notes"].get("signal", {"positions": [], "scores": []})
+    scores = dict(zip(signal["positions"], signal["scores"], strict=True))
+    marks = {position: f"[{number}]" for number, position in enumerate(forks, 1)}
+    chain = Text()
+    for position, (piece, shade) in enumerate(zip(root["pieces"], _shades(root, scores), strict=True)):
+        chain.append(marks.get(position, ""), "bold reverse")
+        chain.append(plain(piece), shade)
+    _stdout.print(Text.assemble("\nChain: ", _outcome(root)), chain, sep="\n", soft_wrap=True)
+    if reflection := root["notes"].get("reflection"):
+        _stdout.print(plain(f"  Reflection: {' '.join(reflection.split())}"), style="dim", soft_wrap=True)
+    for position, continuations in forks.items():
+        reason = "the midpoint" if scores.get(position) is None else f"score {scores[position]:.3g}"
+        _stdout.print(f"  {marks[position]} at token {position}, {reason}")
+        for each in continuations:
+            text = " ".join("".join(each["pieces"]).split())
+            ending = text if len(text) <= _ENDING_CHARS else f"...{text[-_ENDING_CHARS:]}"
+            _stdout.print(Text.assemble("      ", _outcome(each), "  ", plain(ending)), soft_wrap=True)
+
+
+def _shades(root: Record, scores: Mapping[int, float | None]) -> list[str]:
+    """A style for each token: a position's score colours all up to the next."""
+    known = [score for score in scores.values() if score is not None]
+    low, high = min(known, default=0), max(known, default=0)
+    shades = ["" if written else "dim" for written in root["written"]]
+    for start, end in itertools.pairwise([*scores, len(shades)]):
+        if (score := scores[start]) is not None:
+            shade = _SHADES[round((len(_SHADES) - 1) * (score - low) / (high - low)) if high > low else -1]
+            shades[start:end] = [style or shade for style in shades[start:end]]
+    return shades
+
+
+def _outcome(member: Record) -> Text:
+    verdict = member["verdict"]
+    if verdict["reward"] is None:
+        return Text("ungraded", "yellow")
+    word, colour = ("right", "green") if verdict["correct"] else ("wrong", "red")
+    partial = "" if verdict["reward"] == verdict["correct"] else f" ({verdict['reward']:.3g})"
+    return Text(f"{word}{partial}{', cut off' * member['truncated']}", colour)
+
+
+def show_ranking(rows: Sequence[Record]) -> None:
+    headers = ("signal", "error [95%]", "behind the best [95%]", "shift", "generated", "read", "seconds")
+    table = Table(*headers, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for row in rows:
+        intervals = (
+            f"{row[key]:.3f} [{row[f'{key}_low']:.3f}, {row[f'{key}_high']:.3f}]" for key in ("error", "behind")
+        )
+        costs = ("" if row[key] is None else f"{row[key]:,.{digits}f}" for key, digits in _COST_DIGITS.items())
+        table.add_row(plain(row["signal"]), *intervals, f"{row['shift']:.3f}", *costs)
+    table.width = _stdout.measure(table, options=_stdout.options.update_width(1000)).maximum
+    _stdout.print(table, crop=False)
+    _stdout.print("A lower error is better, and so is a higher shift. Tokens and seconds are for one chain.")

@@ -1,0 +1,121 @@
+"""`forkwise fit-direction`: fits the direction signal for one model."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import ValidationError
+
+from forkwise import terminal
+from forkwise.errors import UserError
+from forkwise.jobs.outputs import new_file
+from forkwise.models.settings import ModelSettings, PromptSettings
+from forkwise.rollouts import explorer_for
+from forkwise.rollouts.explorer import Explorer
+from forkwise.runs.config import Config
+from forkwise.runs.folder import replace_file
+from forkwise.runs.layers import load_config
+from forkwise.scheduling import gather, run
+from forkwise.signals.bystander import load_bystander
+from forkwise.signals.direction import FORMAT, FittedDirection
+from forkwise.signals.fitting import Cut, continued, fit
+from forkwise.signals.steps import line_starts
+from forkwise.tasks.files import read_rows
+
+logger = logging.getLogger(__name__)
+
+_PROBLEMS = 64
+
+
+@dataclass(frozen=True)
+class Fit:
+    path: Path
+    cuts: int
+    direction: FittedDirection | None = None
+    """None where the cuts were only saved, for the user to continue."""
+
+
+def fit_direction(settings: Mapping[str, Any], writer: str | None, continuations: str | None, cuts: str | None) -> Fit:
+    """From a file of `continuations`, or from a `writer` model's. `cuts` is a file to save what was sampled in."""
+    config = load_config(None, {"data.limit": _PROBLEMS, **settings})
+    if bool(continuations) == bool(writer or cuts):
+        raise UserError(
+            "Say where the continuations come from: either --writer MODEL or --continuations FILE. "
+            "--cuts FILE starts such a file for you to fill in."
+        )
+    out = Path(config.out or "direction.json")
+    if cuts and new_file(Path(cuts)).resolve() == out.resolve():
+        raise UserError(f"--cuts and --out are both {out}.")
+    if writer or continuations:
+        new_file(out)
+    rows = _read_cuts(continuations) if continuations else []
+
+    # These bring in torch, which takes seconds. A mistake in the settings shouldn't wait for that.
+    from forkwise.models.loading import load_chat
+    from forkwise.runs.bench import model_settings, open_bench
+
+    model = model_settings(config)
+    if continuations:
+        return _save(fit(rows, load_bystander(model, config.prompt, config.memory), model.name), out)
+    if writer:
+        load_chat(ModelSettings(name=writer), PromptSettings()).render("A writer needs a chat template.")
+    with open_bench(config, needs_train=True) as bench:
+        assert bench.train
+        terminal.say(f"Sampling {len(bench.train.problems):,} chains")
+        problems = enumerate(bench.train.problems)
+        rows = _sample_cuts([explorer_for(each, bench.policy, bench.grader, ("cuts", at)) for at, each in problems])
+        if writer:
+            rows = _write_continuations(rows, writer, config)
+        if cuts:
+            replace_file(Path(cuts), "".join(row.model_dump_json() + "\n" for row in rows).encode())
+            if not writer:
+                return Fit(Path(cuts), len(rows))
+        if not (complete := [row for row in rows if not row.missing]):
+            raise UserError(f"{writer} left a continuation of every cut blank. Try another --writer.")
+        return _save(fit(complete, bench.policy, model.name), out)
+
+
+def _read_cuts(source: str) -> list[Cut]:
+    cuts = []
+    for row in read_rows(source):
+        try:
+            cuts.append(Cut.model_validate(row.values))
+        except ValidationError as error:
+            key, cause = error.errors()[0]["loc"][0], error.errors()[0]["msg"]
+            upgrade = f" This forkwise reads format {FORMAT}: upgrade it." if key == "format" else ""
+            raise UserError(f"{row.origin}, '{key}': {cause}.{upgrade}") from error
+        if missing := cuts[-1].missing:
+            raise UserError(f"{row.origin} has no '{missing[0]}' continuation.")
+    if not cuts:
+        raise UserError(f"{source} has no rows.")
+    return cuts
+
+
+def _sample_cuts(explorers: Sequence[Explorer]) -> list[Cut]:
+    """A chain for each problem, cut at the start of a random line."""
+    cuts = []
+    for explorer, [root] in zip(explorers, run(gather(each.roots(1) for each in explorers)), strict=True):
+        chat = explorer.policy.chat
+        starts = np.intersect1d(explorer.forkable(root), line_starts(root, chat))
+        if len(starts) and root.verdict.reward is not None:
+            ids = root.tokens[: explorer.policy.random((*root.place, "cut")).choice(starts)]
+            cuts.append(Cut(prompt=root.prompt, prefix=chat.decode(ids), ids=list(ids), correct=root.verdict.correct))
+    if not cuts:
+        raise UserError("No chain has a second line to cut at. Ask for worked steps with task.instruction.")
+    if len({cut.correct for cut in cuts}) == 1:
+        logger.warning("Every chain is %s, so the fit can't be balanced.", "right" if cuts[0].correct else "wrong")
+    return cuts
+
+
+def _write_continuations(cuts: Sequence[Cut], writer: str, config: Config) -> list[Cut]:
+    terminal.say(f"Continuing {len(cuts):,} cuts with {writer}")
+    policy = load_bystander(ModelSettings(name=writer), memory=config.memory, seed=config.seed)
+    return run(gather(continued(cut, policy, ("continuations", index)) for index, cut in enumerate(cuts)))
+
+
+def _save(direction: FittedDirection, out: Path) -> Fit:
+    replace_file(out, direction.model_dump_json().encode())
+    return Fit(out, direction.cuts, direction)

@@ -1,0 +1,129 @@
+"""`forkwise.evaluate`."""
+
+import itertools
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from forkwise import peers, terminal
+from forkwise.errors import UserError
+from forkwise.runs.config import Config
+from forkwise.runs.folder import RunFolder, replace_file, writing
+from forkwise.runs.layers import Table, expand, load_config
+from forkwise.runs.records import json_line
+from forkwise.tasks.base import Task
+from forkwise.trajectories import Group
+
+FORMAT = 1
+
+_RESULTS, _RESPONSES = "results.json", "responses.jsonl"
+_FROM_A_RUN = ("format", "method", "seed", "task", "reward", "prompt", "blocks", "sampling", "memory")
+"""The tables that say how a run's model is asked and judged. The parts that trained it need not even load."""
+
+
+@dataclass(frozen=True)
+class EvalResult:
+    folder: Path
+    """It holds `results.json`, and every response in `responses.jsonl`."""
+    accuracy: float
+    """The mean over the sets."""
+    sets: dict[str, dict[str, Any]]
+    """All the figures of each set."""
+
+
+def evaluate(*, samples: int | None = None, **settings: Any) -> EvalResult:
+    """Measures a model, an adapter or a run, with `samples` responses to each problem of `data`.
+
+    The settings are the config's keys and tables, as in
+    `evaluate(model="runs/hdl", data=["aime.jsonl", "math500.jsonl"], samples=16, eval={"temperature": 0.6})`.
+    """
+    with peers.joined():
+        config = _settle(expand({"eval.samples": samples} | settings))
+
+        # These bring in torch, which takes seconds. A mistake in the settings shouldn't wait for that.
+        from forkwise.evaluation.evaluate import evaluate_sets
+        from forkwise.runs.bench import open_bench
+
+        with open_bench(config) as bench:
+            folder = peers.on_leader(lambda: _claim(config.out))
+            totals = {each.name: len(each.problems[: config.eval.limit]) for each in bench.evals}
+            done: Counter[str] = Counter()
+
+            def keep(name: str, groups: Sequence[Group]) -> None:
+                peers.on_leader(lambda: _save(folder / _RESPONSES, name, groups, first=done[name]))
+                done[name] += len(groups)
+                terminal.say(f"{name}: {done[name]:,} of {totals[name]:,} problems")
+
+            terminal.say(f"Sampling {sum(totals.values()) * config.eval.samples:,} responses into {folder}")
+            evaluations = evaluate_sets(bench.evals, bench.policy, bench.grader, config.eval, keep)
+        sets = {each.dataset: {"accuracy": each.accuracy, **each.details} for each in evaluations}
+        result = EvalResult(folder, fmean(each.accuracy for each in evaluations), sets)
+        used = config.model_dump(mode="json", exclude_none=True, include={*_FROM_A_RUN, "model", "data", "eval"})
+        text = json.dumps({"format": FORMAT, "accuracy": result.accuracy, "sets": sets, "config": used}, indent=1)
+        peers.on_leader(lambda: replace_file(folder / _RESULTS, text.encode()))
+    return result
+
+
+def _settle(given: Table) -> Config:
+    """Here the data is the data to evaluate, so the keys for training data stand for their counterparts."""
+    data = dict(given.get("data", {}))
+    for key, counterpart in (("train", "eval"), ("split", "eval_split")):
+        if key in data and "held_out" not in data:
+            data.setdefault(counterpart, data.pop(key))
+    limit = data.pop("limit", None)
+    given = expand({"eval.limit": limit} | given | {"data": data})
+    stored = RunFolder(Path(str(given.get("model", {}).get("name"))).expanduser()).stored_config()
+    config = load_config(None, given, base=stored and _inherited(stored, given))
+    makes_problems = type(config.task).generate is not Task.generate and not config.data.train
+    if not (config.data.eval or config.data.eval_split or config.data.held_out or makes_problems):
+        raise UserError("There are no problems to evaluate. Name a file with --data.")
+    if config.out:
+        _check_free(Path(config.out))
+    return config
+
+
+def _inherited(run: Table, given: Table) -> Table:
+    """What a run's config says of evaluation. New data is taken whole, and new sampling settings win."""
+    data, replaced = run.get("data", {}), {*given.get("sampling", {})}
+    if "eval" in given["data"]:
+        data = {key: value for key, value in data.items() if key.endswith("_column")}
+        replaced.add("limit")
+    return {key: run[key] for key in _FROM_A_RUN if key in run} | {
+        "model": _without(run.get("model", {}), {"lora", "device"}),
+        "data": data,
+        "eval": _without(run.get("eval", {}), replaced),
+    }
+
+
+def _without(table: Mapping[str, Any], keys: set[str]) -> Table:
+    return {key: value for key, value in table.items() if key not in keys}
+
+
+def _check_free(folder: Path) -> None:
+    for name in (_RESULTS, _RESPONSES):
+        if (folder / name).exists():
+            raise UserError(f"{folder} holds '{name}' already. Choose another --out.")
+
+
+def _claim(out: str | None) -> Path:
+    """The folder for the results: by default, the first free one of runs/eval, runs/eval-2 and so on."""
+    defaults = (Path("runs", "eval" if number == 1 else f"eval-{number}") for number in itertools.count(1))
+    folder = Path(out) if out else next(path for path in defaults if not path.exists())
+    with writing(folder / _RESPONSES) as path:
+        path.touch(exist_ok=False)
+    return folder
+
+
+def _save(path: Path, dataset: str, groups: Sequence[Group], first: int) -> None:
+    with writing(path), path.open("a") as file:
+        for index, group in enumerate(groups, first):
+            problem = group.problem
+            asked = {"origin": problem.origin, "prompt": problem.prompt, "reference": problem.answer}
+            for sample, member in enumerate(group.members):
+                place = {"format": FORMAT, "dataset": dataset, "problem": index, "sample": sample}
+                response = {"response": member.text, "ids": member.tokens, "truncated": member.response.truncated}
+                file.write(json_line(place | asked | response | asdict(member.verdict)))

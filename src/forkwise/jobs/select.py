@@ -1,0 +1,108 @@
+"""`forkwise.select`."""
+
+import contextlib
+import functools
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from itertools import groupby, islice
+from pathlib import Path
+from typing import Any
+
+from forkwise import peers
+from forkwise.errors import UserError
+from forkwise.jobs.train import Recipe
+from forkwise.models.chat import ChatFormat
+from forkwise.offline.funnel import Funnel
+from forkwise.offline.tables import Row, problem_in, rollout_in
+from forkwise.runs.config import Config
+from forkwise.runs.folder import RunFolder
+from forkwise.runs.layers import expand, load_config, read_recipe
+from forkwise.runs.preparation import check_pool, check_settings, needs_data, pool_for, prepare_selection
+from forkwise.runs.records import group_record
+from forkwise.runs.selections import Provenance, Selection, rules_of, sample_in
+from forkwise.trajectories import Group
+
+
+@dataclass(frozen=True)
+class SelectResult:
+    folder: Path
+    """The selection is its `train.parquet`, and all that was sampled is in its `pool/`."""
+    funnel: Funnel
+
+
+def select(recipe: Recipe = None, *, resume: bool = False, **settings: Any) -> SelectResult:
+    """Samples a pool of responses, and selects those to train on. The arguments are as `train`'s.
+
+    The same call again goes on after a kill. With `resume`, it need name only `out`. With `offline.pool`, it
+    samples nothing, and settings that are not given are those of the job that sampled the pool.
+    """
+    with peers.joined():
+        config, selection = _settle(recipe, settings, resume)
+
+        from forkwise.runs.bench import open_bench  # It brings in torch, which takes seconds.
+
+        check = functools.partial(check_pool, config, selection)
+        with open_bench(config, needs_train=needs_data(config), check=check) as bench, contextlib.ExitStack() as held:
+            peers.on_leader(lambda: held.enter_context(RunFolder(selection.folder).locked()))
+            made = prepare_selection(bench, selection)
+            peers.on_leader(lambda: _write_page(selection, made, bench.policy.chat, config.log.groups))
+    return SelectResult(selection.folder, made.funnel)
+
+
+def _settle(recipe: Recipe, settings: Mapping[str, Any], resume: bool) -> tuple[Config, Selection]:
+    named = expand(read_recipe(recipe) if recipe else {})
+    given = expand(settings)
+    selection = Selection(Path(str(given.get("out") or named.get("out") or "selected")))
+    pool = next(filter(None, map(_named_pool, (given, named))), None)
+    base: dict[str, Any] = {"method": "gist", "offline": {}}
+    if pool and (plan := Selection.named(pool).pool.plan()):
+        base = {key: value for key, value in plan.config.items() if key not in ("data", "out")}
+    elif resume and (plan := selection.pool.plan()):
+        base = plan.config
+    config = load_config(recipe, settings, base)
+    if not config.offline or config.offline.uses_solutions or config.offline.selection:
+        raise UserError("`select` samples responses, or takes them from --pool. Use --method gist or bolt.")
+    check_settings(config)
+    _check_free(selection, config)
+    peers.share(None)  # No peer may write before all have looked.
+    return config, selection
+
+
+def _named_pool(table: Mapping[str, Any]) -> str | None:
+    offline = table.get("offline")
+    return str(offline["pool"]) if isinstance(offline, Mapping) and offline.get("pool") else None
+
+
+def _check_free(selection: Selection, config: Config) -> None:
+    """Only the job that made a selection may come back to its folder."""
+    folder, made = selection.folder, selection.provenance()
+    if folder.is_file() or (not made and (folder / "report.html").exists()):
+        raise UserError(f"A selection in {folder} would overwrite what is there. Choose another --out.")
+    if not made:
+        return
+    for key, value in rules_of(config, pool := pool_for(config, selection)).items():
+        if made.rules[key] != value:
+            raise UserError(
+                f"{folder} holds a selection with another setting of '{key}'. To keep it and sample nothing new, "
+                f"use --pool {pool.folder.parent} with another --out. "
+                "To replace it, delete its train.parquet and report.html."
+            )
+
+
+def _write_page(selection: Selection, made: Provenance, chat: ChatFormat, count: int) -> None:
+    from forkwise.report import write_groups
+
+    rows = (row for batch in selection.batches() for row in batch.to_pylist())
+    problems = islice(groupby(rows, key=lambda row: row["problem"]), count)
+    records = [_record(list(kept), chat) for _, kept in problems]
+    rules = {key: value["kind"] if key in ("responses", "tokens") else value for key, value in made.rules.items()}
+    shown = {key: rules[key] for key in ("prompts", "correct", "incorrect", "responses", "tokens", "weights", "beta")}
+    tables = {"Funnel": [asdict(made.funnel)], "Rules": [shown]}
+    write_groups(selection.folder / "report.html", f"Selected from {made.model}", records, tables)
+
+
+def _record(rows: list[Row], chat: ChatFormat) -> dict[str, Any]:
+    members = [rollout_in(row) for row in rows]
+    for member, row in zip(members, rows, strict=True):
+        member.notes |= {"weight": row["weight"], "curvature": row["curvature"]}
+    return group_record(Group(problem_in(rows[0]), members), chat, [sample_in(row) for row in rows])

@@ -1,0 +1,132 @@
+"""Between an episode's token ids and its messages, by way of the chat template."""
+
+import functools
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from forkwise.errors import UserError
+from forkwise.models.chat import ChatFormat
+from forkwise.tasks.answers import after_reasoning
+from forkwise.trajectories import TOOLS, Message, Response, Tokens
+
+_MARK = "ENDOFTHEMODELSTURN"
+_TAGGED_JSON = {
+    "start_anchor": "assistant\n",
+    "fields": {
+        "content": {"content": "text"},
+        "tool_calls": {
+            "open": "<tool_call>",
+            "close": "</tool_call>",
+            "content": "json",
+            "repeats": True,
+            "transform": {"type": "function", "function": "{content}"},
+        },
+    },
+}
+"""How calls are read where a tokenizer has no `response_template`: as Qwen and many others write them."""
+
+
+@dataclass(frozen=True)
+class EpisodeFormat:
+    """The ids so far are never rendered again, since a template may rewrite old turns, as to drop reasoning."""
+
+    chat: ChatFormat
+    prompt: list[Message]
+
+    def message(self, before: Tokens, turn: Tokens) -> Message:
+        """A turn as an assistant's message. Calls that can't be read stay in its content."""
+        whole = self.chat.decode(turn)
+        content = after_reasoning(Response(whole, in_reasoning=self.chat.opens_reasoning(before)))
+        message: Message = {"role": "assistant", "content": content.strip()}
+        if reasoning := re.sub("</?think>", "", whole.removesuffix(content)).strip():
+            message["reasoning_content"] = reasoning
+        return message | self._calls(before, turn) if self._tools else message
+
+    def between(self, turn: Tokens, message: Message, observed: list[Message]) -> Tokens:
+        """The ids from the end of a turn to the start of the next: the observation, in the template's frame."""
+        shown = [each | {"content": self.inert(each["content"])} for each in observed]
+        after = self.chat.tokenize(self._after(_stand_in(message), shown))
+        close = next((at for at, token in enumerate(after) if token in self.chat.end_tokens), None)
+        if close is None:
+            return after
+        return after[close + 1 if turn[-1] in self.chat.end_tokens else close :]
+
+    def inert(self, text: str) -> str:
+        """Text that can't end its message or start another: a space breaks each special token in it."""
+        text = text.encode(errors="replace").decode()
+        for special in self._special_tokens:
+            text = text.replace(special, f"{special[0]} {special[1:]}")
+        return text
+
+    def check_calls_can_be_read(self) -> None:
+        """Has the template write a call, and reads it back. A model whose calls are missed could never learn."""
+        if not self._tools:
+            return
+        call = {"id": _call_id(0), "type": "function", "function": {"name": self._tools[0]["function"]["name"]}}
+        asked = _stand_in({"tool_calls": [call]})
+        result = {"role": "tool", "tool_call_id": call["id"], "name": "", "content": ""}
+        before, whole = self.chat.encode(self.prompt), self.chat.encode([*self.prompt, asked, result])
+        turn = whole[len(os.path.commonprefix([before, whole])) :]
+        if not self._calls(before, turn):
+            raise UserError(
+                f"Can't read tool calls as the chat template of {self.chat.tokenizer.name_or_path} writes them. "
+                "Its tokenizer needs a response_template, unless calls are JSON in <tool_call> tags."
+            )
+
+    def _after(self, turn: Message, observed: list[Message]) -> str:
+        _, found, after = self.chat.render([*self.prompt, turn, *observed]).rpartition(_MARK)
+        if not found:
+            raise UserError("The chat template leaves out the model's earlier turns, so it can't hold an episode.")
+        return after
+
+    def _calls(self, before: Tokens, turn: Tokens) -> Message:
+        tokenizer = self.chat.tokenizer
+        try:
+            if tokenizer.response_template:
+                parsed = tokenizer.parse_response(list(turn), prefix=list(before), tools=self._tools)
+            else:
+                text = tokenizer.decode(list(turn[:-1] if turn[-1] in self.chat.end_tokens else turn))
+                acted = after_reasoning(Response(text, in_reasoning=self.chat.opens_reasoning(before)))
+                parsed = tokenizer.parse_response(acted, _TAGGED_JSON, prefix="", tools=self._tools)
+        except (ValueError, TypeError, KeyError, RecursionError):
+            return {}
+        functions = [call.get("function") for call in parsed.get("tool_calls") or ()]
+        if not functions or not all(map(_is_call, functions)):
+            return {}
+        calls = [
+            {"id": _call_id(len(before) + index), "type": "function", "function": {"arguments": {}} | function}
+            for index, function in enumerate(functions)
+        ]
+        return {"content": parsed.get("content", "").strip(), "tool_calls": calls}
+
+    @functools.cached_property
+    def _tools(self) -> list[dict[str, Any]]:
+        return [tool for message in self.prompt for tool in message.get(TOOLS, ())]
+
+    @functools.cached_property
+    def _special_tokens(self) -> list[str]:
+        added = self.chat.tokenizer.added_tokens_decoder.values()
+        return [token.content for token in added if token.special and len(token.content) > 1]
+
+
+def _stand_in(message: Message) -> Message:
+    """A turn of the same shape, which ends with a mark and holds no other text of the model's."""
+    if not (calls := message.get("tool_calls")):
+        return {"role": "assistant", "content": _MARK}
+    marked = [call | {"function": {"name": call["function"]["name"], "arguments": {"mark": _MARK}}} for call in calls]
+    return {"role": "assistant", "content": "", "tool_calls": marked}
+
+
+def _is_call(function: Any) -> bool:
+    return (
+        isinstance(function, Mapping)
+        and isinstance(function.get("name"), str)
+        and isinstance(function.get("arguments", {}), Mapping)
+    )
+
+
+def _call_id(number: int) -> str:
+    return f"c{number:08d}"  # Mistral's templates demand nine letters or digits.

@@ -1,0 +1,187 @@
+"""Episodes as rollouts: one run of token ids, in which the policy's turns and observations alternate."""
+
+import bisect
+import functools
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field, replace
+from typing import cast
+
+import numpy as np
+
+from forkwise import metrics
+from forkwise.errors import UserError
+from forkwise.rollouts.episode_format import EpisodeFormat
+from forkwise.rollouts.explorer import Explorer
+from forkwise.samplers.base import Completion
+from forkwise.tasks.agents.base import EpisodicTask, as_messages
+from forkwise.tasks.agents.episode import Episode, Turn
+from forkwise.tasks.agents.session import Session
+from forkwise.trajectories import Indices, Place, Prompt, Rollout, Tokens, with_note
+
+
+@dataclass
+class _Draft:
+    """An episode as it is being played. It only ever grows."""
+
+    prompt: Prompt
+    prompt_tokens: Tokens
+    opening: str
+    place: Place
+    turns: list[Turn] = field(default_factory=list)
+    turn_start: int = 0
+    tokens: Tokens = ()
+    logprobs: list[float] = field(default_factory=list)
+    written: list[bool] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, root: Rollout, turn: int, position: int, place: Place) -> "_Draft":
+        """A root as it stood at a position within a turn."""
+        episode = cast(Episode, root.response)
+        draft = cls(root.prompt, root.prompt_tokens, episode.opening, place, list(episode.turns[:turn]))
+        draft.turn_start, draft.tokens = episode.turns[turn].start, root.tokens[:position]
+        draft.logprobs, draft.written = root.logprobs[:position].tolist(), root.written[:position].tolist()
+        return draft
+
+    def write(self, new: Completion) -> None:
+        self.tokens += new.tokens
+        self.logprobs += new.logprobs.tolist()
+        self.written += [True] * len(new.tokens)
+
+    def observe(self, tokens: Tokens) -> None:
+        self.tokens += tokens
+        self.logprobs += [np.nan] * len(tokens)
+        self.written += [False] * len(tokens)
+        self.turn_start = len(self.tokens)
+
+
+_Writer = Callable[[_Draft, int], Awaitable[Completion]]
+"""Finishes a draft's open turn, in at most so many tokens."""
+
+
+@dataclass(frozen=True)
+class EpisodeExplorer(Explorer):
+    """Plays and forks episodes. Each is one Rollout, so it counts once however many turns it has."""
+
+    async def root(self, *label: int | str) -> Rollout:
+        return await self._fresh((*self.place, *label), self._sample)
+
+    async def fork(self, root: Rollout, position: int, *label: int | str) -> Rollout:
+        """A fork at a token that the policy wrote, or a fresh root if the environment can't be brought back there."""
+        if not root.written[position]:
+            raise ValueError(f"token {position} is an observation's, so it can't be sampled anew")
+        episode, place = cast(Episode, root.response), (*root.place, position, *label)
+        turn = _turn_at(episode, position)
+        async with self._task.session(self.problem) as session:
+            if returned := await _return_to(session, episode, turn):
+                fork = await self._play(session, _Draft.of(root, turn, position, place), self._sample)
+        metrics.observe("forks/diverged", not returned)
+        if returned:
+            return replace(fork, parent=root, fork=position)
+        # Only now, with the first environment closed: a full pool would never have a second.
+        fresh = await self._fresh(place, self._sample)
+        fresh.notes["diverged"] = f"It replaces a fork at token {position}, which the environment did not reproduce."
+        return fresh
+
+    def forkable(self, root: Rollout) -> Indices:
+        """No end token is a candidate, nor a turn to which there is no way back."""
+        episode, ends = cast(Episode, root.response), self.policy.chat.end_tokens
+        positions = super().forkable(root)
+        kept = [root.tokens[at] not in ends and episode.can_return_to(_turn_at(episode, at)) for at in positions]
+        return positions[np.array(kept, dtype=bool)]
+
+    async def demonstrate(self, end_token: int) -> Rollout | None:
+        """The reference solution, played within an episode's limits. It has no log-probabilities."""
+        chat, turns = self.policy.chat, self._task.turns_in(await self._task.solution(self.problem) or "")
+
+        async def recite(draft: _Draft, room: int) -> Completion:
+            closing = "</think>\n\n" if chat.opens_reasoning(draft.prompt_tokens + draft.tokens) else ""
+            tokens = (*chat.tokenize(closing + turns[len(draft.turns)]), end_token)
+            return Completion(tokens[:room], np.full(min(len(tokens), room), np.nan), truncated=len(tokens) > room)
+
+        return await self._fresh((*self.place, "solution"), recite, len(turns)) if turns else None
+
+    @property
+    def _task(self) -> EpisodicTask:
+        return cast(EpisodicTask, self.grader.task)
+
+    @functools.cached_property
+    def _format(self) -> EpisodeFormat:
+        format = EpisodeFormat(self.policy.chat, as_messages(self.problem.prompt))
+        format.check_calls_can_be_read()
+        return format
+
+    async def _fresh(self, place: Place, writer: _Writer, most_turns: int | None = None) -> Rollout:
+        chat = self.policy.chat
+        async with self._task.session(self.problem) as session:
+            opening = await session.reset()
+            prompt = with_note(self.problem.prompt, self._format.inert(opening)) if opening else self.problem.prompt
+            draft = _Draft(prompt, chat.encode(prompt), opening, place)
+            if len(draft.prompt_tokens) >= chat.context:
+                raise UserError(
+                    f"With its first observation, {self.problem.origin} has {len(draft.prompt_tokens):,} tokens, "
+                    f"and the model's context is {chat.context:,}."
+                )
+            root = await self._play(session, draft, writer, most_turns)
+        metrics.observe("turns", len(draft.turns))
+        return root
+
+    async def _play(self, session: Session, draft: _Draft, writer: _Writer, most_turns: int | None = None) -> Rollout:
+        truncated = await self._take_turns(session, draft, writer, most_turns)
+        chat = self.policy.chat
+        episode = Episode(
+            chat.decode(draft.tokens),
+            draft.tokens,
+            truncated,
+            chat.opens_reasoning(draft.prompt_tokens),
+            draft.opening,
+            tuple(draft.turns),
+            session.environment.replayable,
+        )
+        logprobs, written = np.array(draft.logprobs), np.array(draft.written, dtype=bool)
+        return Rollout(draft.prompt, draft.prompt_tokens, episode, logprobs, written, draft.place)
+
+    async def _take_turns(self, session: Session, draft: _Draft, writer: _Writer, most_turns: int | None) -> bool:
+        """Plays to the end. Says whether that was for lack of tokens."""
+        task = self._task
+        limit = min(self.policy.sampling.max_tokens, self.policy.chat.context - len(draft.prompt_tokens))
+        while True:
+            start, snapshot = draft.turn_start, await session.snapshot()
+            new = await writer(draft, min(limit, start + (task.turn_tokens or limit)) - len(draft.tokens))
+            draft.write(new)
+            message = self._format.message(draft.prompt_tokens + draft.tokens[:start], draft.tokens[start:])
+            cut_off = new.truncated and len(draft.tokens) >= limit
+            step = None if cut_off else await session.step(message)
+            draft.turns.append(turn := Turn(start, message, step, snapshot))
+            if step is None or step.done or len(draft.turns) in (task.max_turns, most_turns):
+                return cut_off
+            observation = self._format.between(draft.tokens[start:], message, turn.observed)
+            if len(draft.tokens) + len(observation) >= limit:
+                return True
+            draft.observe(observation)
+
+    async def _sample(self, draft: _Draft, room: int) -> Completion:
+        prefix, place = draft.prompt_tokens + draft.tokens, (*draft.place, "turn", len(draft.turns))
+        sampling = self.policy.sampling.but(max_tokens=room)
+        return await self.policy.generate(prefix, place, sampling, inherited=len(draft.tokens) - draft.turn_start)
+
+
+def _turn_at(episode: Episode, position: int) -> int:
+    return bisect.bisect(episode.turns, position, key=lambda turn: turn.start) - 1
+
+
+async def _return_to(session: Session, episode: Episode, turn: int) -> bool:
+    """Brings an environment to where an episode stood before a turn. Says whether it saw the same on the way."""
+    if not episode.can_return_to(turn):
+        return False
+    opening = await session.reset()
+    if (snapshot := episode.turns[turn].snapshot) is not None:
+        await session.restore(snapshot)
+        return True
+    if opening != episode.opening:
+        return False
+    for earlier in episode.turns[:turn]:
+        assert earlier.step
+        step = await session.step(earlier.message)
+        if (step.observation, step.reward, step.done) != (earlier.step.observation, earlier.step.reward, False):
+            return False
+    return True

@@ -1,0 +1,107 @@
+"""Generations and readings as calls to a server's `/v1/completions`, with token ids both ways."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from forkwise.errors import UserError
+from forkwise.models.chat import ChatFormat
+from forkwise.samplers.base import Completion, Generation, Reading, SamplingSettings
+from forkwise.samplers.measures import LogProbs, TopTokens
+from forkwise.samplers.vllm.protocol import Choice, Completions, ServerInfo
+from forkwise.samplers.vllm.server import Server
+from forkwise.trajectories import Floats, Tokens
+
+_NEUTRAL = {
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "top_k": 0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+    "watermarking": False,
+    "ignore_eos": True,
+}
+"""The server fills in whatever a request leaves out from its own generation config, so nothing is left out."""
+_AS_IDS = {"logprobs": 0, "return_token_ids": True, "return_tokens_as_token_ids": True}
+
+
+def exact_modes(sampling: SamplingSettings) -> list[str]:
+    """The values of `--logprobs-mode` that give `Completion.logprobs`: after the temperature, before top-p and top-k."""
+    uncut = sampling.temperature == 0 or (sampling.top_p == 1 and not sampling.top_k)
+    return ["raw_logprobs"] * (sampling.temperature in (0, 1)) + ["processed_logprobs"] * uncut
+
+
+@dataclass(frozen=True, eq=False)
+class Endpoint:
+    """Each call takes the name that the server has for the model or its adapter."""
+
+    server: Server
+    info: ServerInfo
+    base_name: str
+
+    def can_read(self, request: Reading) -> bool:
+        """Whether the server has that very quantity. It scores given tokens at temperature 1 only."""
+        measure, most = request.measure, self.info.most_logprobs
+        known = measure == LogProbs(1.0) or (type(measure) is TopTokens and (most < 0 or measure.k <= most))
+        return known and len(request.tokens) < self.info.context
+
+    async def generate(self, name: str, request: Generation, chat: ChatFormat) -> Completion:
+        """Its log-probabilities are those of the server's mode."""
+        sampling = request.sampling
+        if (length := len(request.prefix) + sampling.max_tokens) > self.info.context:
+            raise UserError(
+                f"{self.server} holds {self.info.context:,} tokens, and a prompt with its longest response has "
+                f"{length:,}. Start it with a higher --max-model-len, or lower sampling.max_tokens."
+            )
+        choice = await self._complete(
+            name,
+            request.prefix,
+            **sampling.model_dump(include={"max_tokens", "temperature", "top_p", "top_k", "stop"}),
+            seed=request.seed,
+            stop_token_ids=sorted(chat.end_tokens),
+            skip_special_tokens=False,  # A stop string may hold one.
+            spaces_between_special_tokens=False,
+        )
+        tokens, truncated = tuple(choice.token_ids), choice.finish_reason == "length"
+        if len(tokens) > sampling.max_tokens or (truncated and len(tokens) < sampling.max_tokens):
+            raise UserError(
+                f"{self.server} cut a response at {len(tokens):,} tokens, where the limit was {sampling.max_tokens:,}. "
+                "Start it with --generation-config vllm, and no --override-generation-config."
+            )
+        if end := _early_stop(request, tokens, chat):
+            tokens, truncated = tokens[:end], False
+        return Completion(tokens, np.array(choice.logprobs[: len(tokens)]), truncated)
+
+    async def logprobs(self, name: str, tokens: Tokens, start: int) -> Floats:
+        """Of `tokens[start:]`."""
+        entries = (await self._complete(name, tokens, max_tokens=1, prompt_logprobs=0)).prompt_logprobs or []
+        try:
+            return np.array([(entries[at] or {})[tokens[at]].logprob for at in range(start, len(tokens))])
+        except LookupError:
+            raise UserError(f"{self.server} has left out the log-probabilities of a prompt.") from None
+
+    async def top_tokens(self, name: str, prefix: Tokens, k: int) -> Floats:
+        """[2, k] for the next token. Asked as a generation, since a prompt's scores bypass the prefix cache."""
+        top = (await self._complete(name, prefix, max_tokens=1, logprobs=k, temperature=0.0)).top_logprobs[0]
+        if len(top) < k:
+            raise UserError(f"{self.server} gave {len(top)} of the {k} likeliest tokens.")
+        return np.array(sorted(top.items(), key=lambda entry: -entry[1])[:k]).T
+
+    async def _complete(self, name: str, prompt: Tokens, **parameters: Any) -> Choice:
+        body = {"model": name, "prompt": prompt, **_NEUTRAL, **_AS_IDS, **parameters}
+        return (await self.server.post("/v1/completions", body, Completions)).choice
+
+
+def _early_stop(request: Generation, tokens: Tokens, chat: ChatFormat) -> int | None:
+    """How many tokens to keep, if a stop string began in the inherited ones. A server looks only at new text."""
+    stops = request.sampling.stop
+    if not stops or not request.inherited:
+        return None
+    reach = max(len(stop.encode()) for stop in stops)
+    tail = request.prefix[-min(reach, request.inherited) :]
+    texts = [chat.tokenizer.decode(list(tail + tokens[:end])) for end in range(min(reach, len(tokens)) + 1)]
+    ends = (end for end, text in enumerate(texts) if any(text.count(stop) > texts[0].count(stop) for stop in stops))
+    return next(ends, None)

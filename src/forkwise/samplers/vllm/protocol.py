@@ -1,0 +1,77 @@
+"""The parts of vLLM's answers that are used."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AliasChoices, AliasPath, BaseModel, BeforeValidator, Field, FiniteFloat, model_validator
+
+TokenId = Annotated[int, Field(ge=0), BeforeValidator(lambda token: str(token).removeprefix("token_id:"))]
+
+
+def _at(*path: str | int, **default: Any) -> Any:
+    return Field(validation_alias=AliasPath(*path), **default)  # type: ignore[arg-type]
+
+
+class Aborted(Exception):
+    """The server has dropped a request, as it does when it is paused."""
+
+
+class Anything(BaseModel):
+    pass
+
+
+class Failure(BaseModel):
+    message: str = Field(validation_alias=AliasChoices(AliasPath("error", "message"), "error", "detail"))
+
+
+class Success(BaseModel):
+    success: bool
+
+
+class WeightInfo(BaseModel):
+    weight_version: str | None
+
+
+class ModelCard(BaseModel):
+    id: str
+    root: str
+    """The name or folder that it was loaded from."""
+
+
+class Models(BaseModel):
+    data: list[ModelCard] = Field(min_length=1)
+    """The base model, and then any adapters."""
+
+
+class ServerInfo(BaseModel):
+    context: int = _at("vllm_config", "model_config", "max_model_len")
+    logprobs_mode: str = _at("vllm_config", "model_config", "logprobs_mode")
+    most_logprobs: int = _at("vllm_config", "model_config", "max_logprobs")
+    can_sleep: bool = _at("vllm_config", "model_config", "enable_sleep_mode")
+    caches_prefixes: bool | None = _at("vllm_config", "cache_config", "enable_prefix_caching")
+    most_lora_rank: int = _at("vllm_config", "lora_config", "max_lora_rank", default=0)
+    loads_adapters: bool = _at("vllm_env", "VLLM_ALLOW_RUNTIME_LORA_UPDATING")
+    most_stops: int = _at("vllm_env", "VLLM_MAX_STOP_STRINGS")
+
+
+class Logprob(BaseModel):
+    logprob: FiniteFloat
+
+
+class Choice(BaseModel):
+    token_ids: list[Annotated[int, Field(ge=0)]]
+    finish_reason: Literal["stop", "length", "abort"]
+    logprobs: list[FiniteFloat] = _at("logprobs", "token_logprobs")
+    top_logprobs: list[dict[TokenId, FiniteFloat]] = _at("logprobs", "top_logprobs")
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+
+    @model_validator(mode="after")
+    def _check_whole(self) -> Self:
+        if self.finish_reason == "abort":
+            raise Aborted("it dropped the request")
+        if not 0 < len(self.token_ids) == len(self.logprobs) == len(self.top_logprobs):
+            raise ValueError("each token must have a log-probability")
+        return self
+
+
+class Completions(BaseModel):
+    choice: Choice = _at("choices", 0)

@@ -1,0 +1,128 @@
+"""The sampler whose responses come from vLLM servers."""
+
+import asyncio
+import contextlib
+import logging
+from collections import Counter
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from forkwise import peers
+from forkwise.errors import UserError
+from forkwise.models.chat import ChatFormat
+from forkwise.models.language_model import LanguageModel
+from forkwise.models.settings import MemorySettings
+from forkwise.samplers.base import Completion, Generation, Reading, Sampler
+from forkwise.samplers.embedded import EmbeddedSampler
+from forkwise.samplers.measures import LogProbs, TopTokens
+from forkwise.samplers.vllm.delivery import Delivery
+from forkwise.samplers.vllm.endpoint import Endpoint, exact_modes
+from forkwise.samplers.vllm.routing import Router
+from forkwise.samplers.vllm.settings import VllmSettings
+from forkwise.scheduling import gather, run
+from forkwise.trajectories import Floats, Tokens
+
+logger = logging.getLogger(__name__)
+
+
+class _Traffic:
+    """The requests of one event loop, under one version of the weights."""
+
+    def __init__(self, delivery: Delivery, most: int) -> None:
+        self.delivered = asyncio.create_task(delivery.deliver())
+        self.slots = asyncio.Semaphore(most)
+        self.open: Counter[Endpoint] = Counter()
+
+
+class VllmSampler(Sampler):
+    """Sends each request as it comes. What no server can measure is read from the model in this process."""
+
+    def __init__(
+        self,
+        endpoints: Sequence[Endpoint],
+        settings: VllmSettings,
+        model: LanguageModel,
+        chat: ChatFormat,
+        memory: MemorySettings,
+    ) -> None:
+        self._endpoints, self._settings, self._chat = endpoints, settings, chat
+        self._local = EmbeddedSampler(model, chat, memory)
+        self._delivery = Delivery(endpoints, settings, model, chat)
+        self._router = Router(endpoints, first=peers.rank())
+        self._traffic: _Traffic | None = None
+
+    async def generate(self, request: Generation) -> Completion:
+        prefix, sampling = request.prefix, request.sampling
+        endpoint = self._router.route(prefix[: len(prefix) - request.inherited])
+        async with self._turn_on(endpoint) as name:
+            completion = await endpoint.generate(name, request, self._chat)
+        if endpoint.info.logprobs_mode in exact_modes(sampling):
+            return completion
+        if not request.scored:
+            return replace(completion, logprobs=np.full(len(completion.tokens), np.nan))
+        reading = Reading(prefix + completion.tokens, len(prefix), LogProbs(sampling.temperature or 1.0))
+        return replace(completion, logprobs=await self.read(reading))
+
+    async def read(self, request: Reading) -> Floats:
+        tokens, start, measure = request.tokens, request.start, request.measure
+        if not all(each.can_read(request) for each in self._endpoints):
+            return await self._local.read(request)
+        endpoint = self._router.route(tokens[:start])
+        if isinstance(measure, TopTokens):
+            rows = (self._top_tokens(endpoint, tokens[:at], measure.k) for at in range(start, len(tokens)))
+            return np.stack(await gather(rows))
+        async with self._turn_on(endpoint) as name:
+            return await endpoint.logprobs(name, tokens, start)
+
+    def refresh(self) -> None:
+        """The weights go out with the next request, so a dead server can't cost the step that made them."""
+        self._delivery.advance()
+        self._forget()
+
+    def release(self) -> None:
+        self._forget()
+        if self._settings.sleep:
+            try:
+                put_to_sleep(self._endpoints)
+            except UserError as error:  # The update should go on. The next request will end the run.
+                logger.warning("%s", error)
+            peers.share(None)  # No peer may wake a server that another is about to put to sleep.
+
+    def close(self) -> None:
+        self._delivery.close()
+
+    def _forget(self) -> None:
+        self._local.release()
+        self._router.forget()
+        self._traffic = None
+        if self._settings.sleep:
+            torch.cuda.empty_cache()  # The server will want what the learner has left in torch's pool.
+
+    async def _top_tokens(self, endpoint: Endpoint, prefix: Tokens, k: int) -> Floats:
+        async with self._turn_on(endpoint) as name:
+            return await endpoint.top_tokens(name, prefix, k)
+
+    @contextlib.asynccontextmanager
+    async def _turn_on(self, endpoint: Endpoint) -> AsyncIterator[str]:
+        """Waits for the weights and for a free slot. Gives the model's name on that server."""
+        if self._traffic is None or self._traffic.delivered.get_loop() is not asyncio.get_running_loop():
+            self._traffic = _Traffic(self._delivery, self._settings.max_requests)
+        traffic = self._traffic
+        await asyncio.shield(traffic.delivered)
+        traffic.open[endpoint] += 1
+        try:
+            async with traffic.slots:
+                yield self._delivery.name_on(endpoint)
+        finally:
+            traffic.open[endpoint] -= 1
+        # A restarted server would answer from other weights. The last answer of a burst vouches for them all.
+        if not traffic.open[endpoint]:
+            await self._delivery.confirm(endpoint)
+
+
+def put_to_sleep(endpoints: Sequence[Endpoint]) -> None:
+    """The servers move their weights to the host's memory, and drop their caches."""
+    run(gather(each.server.tell("/sleep?level=1") for each in endpoints))

@@ -1,0 +1,101 @@
+"""One server over HTTP: deadlines, retries, and failures as messages."""
+
+import asyncio
+import contextlib
+import functools
+import os
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import Any, TypeVar
+
+import httpx
+from pydantic import BaseModel, ValidationError
+
+from forkwise import metrics
+from forkwise.errors import UserError
+from forkwise.samplers.vllm.protocol import Aborted, Anything, Failure
+from forkwise.terminal import plain
+
+Reply = TypeVar("Reply", bound=BaseModel)
+
+FIRST_PAUSE = 1.0
+_CONNECT_SECONDS = 10
+_PASSING = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
+_ssl_context = functools.cache(httpx.create_ssl_context)  # Making one takes far longer than a client does.
+
+
+class Refusal(UserError):
+    """The server has answered, and would say the same again."""
+
+    def __init__(self, message: str, status: int = 0) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    timeout: float
+    retries: int
+
+    def __str__(self) -> str:
+        return f"The vLLM server at {self.url}"
+
+    async def get(self, path: str, reply: type[Reply]) -> Reply:
+        return await self._call("GET", path, None, reply)
+
+    async def post(self, path: str, body: dict[str, Any], reply: type[Reply]) -> Reply:
+        return await self._call("POST", path, body, reply)
+
+    async def tell(self, path: str, **body: Any) -> None:
+        """Posts, where the status says it all."""
+        await self._call("POST", path, body, Anything)
+
+    async def _call(self, method: str, path: str, body: dict[str, Any] | None, reply: type[Reply]) -> Reply:
+        try:
+            async with asyncio.timeout(self.timeout):
+                for attempt in range(1 + self.retries):
+                    if attempt:
+                        metrics.count("vllm/retries")
+                        await asyncio.sleep(FIRST_PAUSE * 2 ** (attempt - 1))
+                    try:
+                        return self._read(path, await self._send(method, path, body), reply)
+                    except (httpx.RequestError, Aborted, _Unwell) as error:
+                        cause = _excerpt(str(error) or type(error).__name__)
+        except TimeoutError:
+            raise UserError(
+                f"{self} has not answered {path} in {self.timeout:g} seconds. If it is only slow, raise vllm.timeout."
+            ) from None
+        tries = f" {1 + self.retries} times" if self.retries else ""
+        raise UserError(f"{self} is down or failing: {path} failed{tries} ({cause}).")
+
+    async def _send(self, method: str, path: str, body: dict[str, Any] | None) -> httpx.Response:
+        headers = {"Authorization": f"Bearer {key}"} if (key := os.environ.get("VLLM_API_KEY", "").strip()) else {}
+        limits = httpx.Timeout(None, connect=_CONNECT_SECONDS)
+        # A client for each request, since httpx's pool takes time quadratic in its connections.
+        # Servers are on a private network, so the environment's proxies are not meant for them.
+        async with httpx.AsyncClient(verify=_ssl_context(), trust_env=False, timeout=limits) as client:
+            return await client.request(method, self.url + path, json=body, headers=headers)
+
+    def _read(self, path: str, response: httpx.Response, reply: type[Reply]) -> Reply:
+        status = response.status_code
+        if not response.is_success:
+            said = response.text
+            with contextlib.suppress(ValidationError):
+                said = Failure.model_validate_json(response.content).message
+            if response.is_server_error or status in _PASSING:
+                raise _Unwell(f"status {status}: {said}")
+            advice = " Put its key in VLLM_API_KEY." if status == HTTPStatus.UNAUTHORIZED else ""
+            raise Refusal(f"{self} refused {path} (status {status}: {_excerpt(said)}).{advice}", status)
+        try:
+            return reply.model_validate_json(b"{}" if reply is Anything else response.content)
+        except ValidationError:
+            raise Refusal(f"{self} gave an answer to {path} that can't be read: {_excerpt(response.text)}") from None
+
+
+class _Unwell(Exception):
+    """An answer that another try may change."""
+
+
+def _excerpt(text: str) -> str:
+    return plain(" ".join(text[:400].split()))

@@ -1,0 +1,45 @@
+"""What the signals of belief-shift branching (arXiv 2609.11061) share."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Self
+
+import numpy as np
+from pydantic import Field
+
+from forkwise.models.chat import ChatFormat
+from forkwise.settings import Settings
+from forkwise.signals.base import Scores, Signal
+from forkwise.tasks.base import Task
+from forkwise.trajectories import Floats, Indices, Rollout, Tokens
+
+
+class BeliefShift(Signal, Settings):
+    """Interrupts a chain at each position, and asks for its final answer."""
+
+    prefers_lines = True
+
+    suffix: str | None = Field(None, min_length=1)
+    """The text that announces the final answer. By default, the task's."""
+
+    def suited_to(self, task: Task) -> Self:
+        return self.model_copy(update={"suffix": self.suffix or task.probe_suffix})
+
+    def interrupted(self, root: Rollout, positions: Indices, chat: ChatFormat, room: int) -> list[Tokens]:
+        """The context at each position, for as long as `room` more tokens fit the model."""
+        text = self.suffix or Task.probe_suffix
+        in_line, on_new_line = chat.tokenize(text), chat.tokenize(text.removeprefix("\n"))
+        contexts = (
+            root.prompt_tokens
+            + root.tokens[:at]
+            + (on_new_line if "\n" in chat.decode([root.tokens[at - 1]]) else in_line)
+            for at in positions
+        )
+        return list(itertools.takewhile(lambda context: len(context) + room <= chat.context, contexts))
+
+
+def shifts(beliefs: Sequence[Floats], distance: Callable[[Floats, Floats], float], positions: Indices) -> Scores:
+    """Gives each change of belief to the position before it, so that a fork resamples the step that caused it."""
+    values = np.full(len(positions), np.nan)
+    values[: len(beliefs[1:])] = list(itertools.starmap(distance, itertools.pairwise(beliefs)))
+    return Scores(values)

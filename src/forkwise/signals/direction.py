@@ -1,0 +1,73 @@
+"""The learned read of a belief: one direction in one layer, along which the model doubts."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from pydantic import Field, NonNegativeInt, ValidationError, field_validator, model_validator
+
+from forkwise.errors import UserError
+from forkwise.samplers.measures import Activations
+from forkwise.samplers.policy import Policy
+from forkwise.scheduling import gather
+from forkwise.settings import Settings
+from forkwise.signals.base import Scores, Signal
+from forkwise.trajectories import Indices, Rollout
+
+FORMAT = 1
+
+
+class FittedDirection(Settings):
+    """The file that `forkwise fit-direction` writes."""
+
+    format: int = FORMAT
+    model: str
+    cuts: int
+    layer: NonNegativeInt
+    """Counted from 0."""
+    cosines: list[float]
+    """For each layer, between the directions of growing certainty and of doubt."""
+    vector: list[float] = Field(min_length=1)
+
+    @field_validator("format")
+    @classmethod
+    def _refuse_later_formats(cls, version: int) -> int:
+        if version > FORMAT:
+            raise ValueError(f"it has format {version}, and this forkwise reads {FORMAT}. Upgrade it")
+        return version
+
+
+class Direction(Signal, Settings):
+    """Scores a position by the state before it, projected on a fitted direction. Training makes that stale."""
+
+    prefers_lines = True
+
+    path: str = "direction.json"
+    """The file that `forkwise fit-direction` wrote for this model."""
+
+    @cached_property
+    def fitted(self) -> FittedDirection:
+        return FittedDirection.model_validate_json(Path(self.path).read_bytes())
+
+    @model_validator(mode="after")
+    def _read_before_a_model_loads(self) -> Self:
+        try:
+            _ = self.fitted
+        except (OSError, ValidationError) as error:
+            cause = error.strerror if isinstance(error, OSError) else error.errors()[0]["msg"]
+            raise ValueError(
+                f"can't read a direction from {self.path}: {str(cause).removeprefix('Value error, ')}. "
+                "`forkwise fit-direction` writes one"
+            ) from error
+        return self
+
+    async def score(self, root: Rollout, positions: Indices, policy: Policy) -> Scores:
+        fitted, measure = self.fitted, Activations(self.fitted.layer)
+        readings = await gather(
+            policy.read(root.prompt_tokens + root.tokens[:at], (root.tokens[at],), measure) for at in positions
+        )
+        states = np.concatenate(readings)
+        if states.shape[1:] != (1, len(fitted.vector)):
+            raise UserError(f"{self.path} was fitted on {fitted.model}, whose states have another shape.")
+        return Scores(states[:, 0] @ fitted.vector)

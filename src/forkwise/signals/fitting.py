@@ -1,0 +1,105 @@
+"""Fits the direction of doubt, from chains that are cut and then continued in three ways."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import BaseModel, BeforeValidator, Field, NonNegativeInt
+
+from forkwise.errors import UserError
+from forkwise.samplers.base import SamplingSettings
+from forkwise.samplers.measures import Activations
+from forkwise.samplers.policy import Policy
+from forkwise.scheduling import gather, run
+from forkwise.signals.direction import FORMAT, FittedDirection
+from forkwise.trajectories import Floats, Place, Problem, Prompt, Tokens
+
+WINDOW = 16
+"""The tokens after a cut whose states are averaged."""
+MOODS = ("certain", "neutral", "doubting")
+
+_CUTS_AT_ONCE = 16
+_WRITING = SamplingSettings(max_tokens=2 * WINDOW, temperature=0.7)
+_REQUESTS = (
+    ("certain", "grows certain that this track is right, and commits to it"),
+    ("neutral", "takes the next step in a matter-of-fact way, no surer and no less sure than before"),
+    ("doubting", "doubts the last step and checks it again, but then keeps it"),
+    ("doubting", "doubts the last step, takes it back and changes course"),
+)
+
+Texts = Annotated[
+    list[Annotated[str, Field(min_length=1)]],
+    BeforeValidator(lambda texts: [texts] if isinstance(texts, str) else texts),
+]
+
+
+class Cut(BaseModel):
+    """The start of a chain, and ways in which it could go on. It is a row of a continuations file."""
+
+    format: int = Field(FORMAT, le=FORMAT)
+    prompt: Prompt = Field(min_length=1)
+    prefix: str = Field(min_length=1)
+    ids: list[NonNegativeInt] = Field(default_factory=list)
+    """The prefix as it was sampled. They are used if they still spell it."""
+    correct: bool | None = None
+    """How the chain ended."""
+    certain: Texts = Field(default_factory=list)
+    neutral: Texts = Field(default_factory=list)
+    doubting: Texts = Field(default_factory=list)
+
+    @property
+    def missing(self) -> list[str]:
+        """The moods with no continuation."""
+        return [mood for mood in MOODS if not getattr(self, mood)]
+
+
+async def continued(cut: Cut, writer: Policy, place: Place) -> Cut:
+    """The cut with one certain, one neutral and two doubting continuations. One that is blank is left out."""
+    work = f"Problem:\n{Problem(cut.prompt).question}\n\nSomeone's work so far:\n{cut.prefix.strip()}"
+
+    async def write(manner: str) -> str:
+        request = f"{work}\n\nGo on in their voice for 1 to 4 sentences, and write nothing else. The author {manner}."
+        reply = await writer.generate(writer.chat.encode(request, enable_thinking=False), (*place, manner), _WRITING)
+        return writer.chat.decode(reply.tokens).strip()
+
+    written: dict[str, Any] = {mood: [] for mood in MOODS}
+    for (mood, _), text in zip(_REQUESTS, await gather(write(manner) for _, manner in _REQUESTS), strict=True):
+        written[mood] += [text] if text else []
+    return cut.model_copy(update=written)
+
+
+def fit(cuts: Sequence[Cut], policy: Policy, model: str) -> FittedDirection:
+    """Every cut must have a continuation in each mood. Right and wrong chains weigh the same, however many."""
+    by_outcome = []
+    for outcome in dict.fromkeys(cut.correct for cut in cuts):
+        alike = [cut for cut in cuts if cut.correct == outcome]
+        batches = (alike[start : start + _CUTS_AT_ONCE] for start in range(0, len(alike), _CUTS_AT_ONCE))
+        total = sum(np.sum(run(gather(_states_after(cut, policy) for cut in batch)), axis=0) for batch in batches)
+        by_outcome.append(total / len(alike))
+    # The paper takes the window before the cut from each mood. It is the same for all, so it cancels here.
+    certain, neutral, doubting = np.mean(by_outcome, axis=0)
+    surge, drop = certain - neutral, doubting - neutral
+    lengths = np.linalg.norm(surge, axis=-1) * np.linalg.norm(drop, axis=-1)
+    if not lengths.all():
+        raise UserError(f"The moods give no direction: their continuations must differ in the first {WINDOW} tokens.")
+    cosines = (surge * drop).sum(-1) / lengths
+    layer = int(cosines.argmin())
+    return FittedDirection(
+        model=model, cuts=len(cuts), layer=layer, cosines=cosines.tolist(), vector=drop[layer].tolist()
+    )
+
+
+async def _states_after(cut: Cut, policy: Policy) -> Floats:
+    """[moods, L, E]: the mean state over the window after the cut."""
+    chat = policy.chat
+    prefix = tuple(cut.ids) if chat.decode(cut.ids) == cut.prefix else chat.tokenize(cut.prefix)
+    context = chat.encode(cut.prompt) + prefix
+
+    async def mean_state(window: Tokens) -> Floats:
+        # A reading is of the state before each target, so the targets run one token ahead.
+        return (await policy.read(context + window[:1], window[1:] + window[:1], Activations())).mean(axis=0)
+
+    async def mean_of(texts: Sequence[str]) -> Floats:
+        return np.mean(await gather(mean_state(chat.tokenize(text)[:WINDOW]) for text in texts), axis=0)
+
+    return np.stack(await gather(mean_of(getattr(cut, mood)) for mood in MOODS))

@@ -1,0 +1,62 @@
+"""Belief-shift branching's judge baseline: a language model rates each step."""
+
+from functools import cached_property
+
+import numpy as np
+
+from forkwise import metrics
+from forkwise.models.settings import ModelSettings
+from forkwise.samplers.measures import TopTokens
+from forkwise.samplers.policy import Policy
+from forkwise.scheduling import call_blocking, gather
+from forkwise.settings import Settings
+from forkwise.signals.base import Scores, Signal
+from forkwise.signals.bystander import load_bystander
+from forkwise.signals.steps import line_starts, numbered
+from forkwise.trajectories import Indices, Problem, Rollout, Tokens
+
+_INSTRUCTION = """\
+Below is an attempt at a problem, in numbered steps. Rate how far a step decides whether the final answer is right, \
+from 0 (routine) to 9 (decisive). Reply in this form:
+importance[the step's number]=a digit"""
+_DIGITS = {str(digit): digit for digit in range(10)}
+
+
+class Judge(Signal, Settings):
+    """Shows a model the chain, but not its outcome, and scores each line by the rating that it would give."""
+
+    prefers_lines = True
+
+    model: str | None = None
+    """A Hub name or a folder. By default, the policy judges its own chains."""
+
+    @cached_property
+    def _own_model(self) -> Policy | None:
+        return load_bystander(ModelSettings(name=self.model)) if self.model else None
+
+    async def score(self, root: Rollout, positions: Indices, policy: Policy) -> Scores:
+        judge = await call_blocking(lambda: self._own_model) or policy
+        lines = np.append(0, line_starts(root, policy.chat))
+        # A step begins with each line that holds a position, and the first of those gets its rating.
+        rated, firsts = np.unique(lines[lines.searchsorted(positions, "right") - 1], return_index=True)
+        starts = np.union1d(0, rated)
+        attempt = numbered(root, starts, policy.chat)
+        request = f"{_INSTRUCTION}\n\nProblem:\n{Problem(root.prompt).question}\n\nAttempt:\n{attempt}\n\n"
+        prefix = judge.chat.encode(request, enable_thinking=False)
+        openings = (judge.chat.tokenize(f"importance[{number}]=") for number in 1 + starts.searchsorted(rated))
+        values = np.full(len(positions), np.nan)
+        values[firsts] = await gather(_expected_rating(prefix + opening, judge) for opening in openings)
+        return Scores(values)
+
+
+async def _expected_rating(context: Tokens, judge: Policy) -> float:
+    """The mean of the digits that may come next: finer than one sampled digit, and with nothing to parse."""
+    if len(context) >= judge.chat.context:
+        return np.nan
+    [(ids, logprobs)] = await judge.read(context, context[-1:], TopTokens())
+    metrics.count("tokens_generated")
+    ratings = np.array([_DIGITS.get(judge.chat.decode([int(token)]).strip(), np.nan) for token in ids])
+    is_digit = ~np.isnan(ratings)
+    if not is_digit.any():
+        return np.nan
+    return float(np.average(ratings[is_digit], weights=np.exp(logprobs[is_digit] - logprobs[is_digit].max())))

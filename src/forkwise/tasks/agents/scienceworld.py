@@ -1,0 +1,204 @@
+"""ScienceWorld (arXiv 2203.07540): school science experiments in a house that is described in text."""
+
+import contextlib
+import functools
+import importlib.util
+import itertools
+import logging
+import os
+import re
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, Literal, TypeVar
+
+from pydantic import Field, PositiveInt, field_validator
+
+from forkwise.errors import UserError, suggest
+from forkwise.scheduling import run
+from forkwise.tasks.agents.base import EpisodicTask
+from forkwise.tasks.agents.environment import Environment, Step
+from forkwise.tasks.agents.simulators import Pool, Simulator, SimulatorError
+from forkwise.tasks.base import Split
+from forkwise.trajectories import Message, Problem
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Simplification = Literal["easy", "teleportAction", "openDoors", "openContainers", "selfWateringFlowerPots"]
+
+_INSTRUCTION = """\
+Do the task below, one action at a time. Put the action alone on the last line of your reply. The actions are: \
+look around, look at X, look in X, read X, inventory, open X, close X, go to X, pick up X, put down X, move X to Y, \
+pour X in Y, dunk X in Y, mix X, activate X, deactivate X, use X on Y, connect X to Y, disconnect X, eat X, flush X, \
+wait, wait1, focus on X. To focus on the wrong thing fails the task."""
+
+
+class Laboratory(Environment):
+    """One world. It holds a simulator from `reset` to `close`."""
+
+    def __init__(self, pool: Pool, simplifications: str) -> None:
+        self._pool, self._simplifications = pool, simplifications
+        self._simulator: Simulator | None = None
+        self._score = 0
+
+    async def reset(self, problem: Problem) -> str:
+        def begin(world: Any) -> str:
+            return f"{world.getTaskDescription()}\n\n{world.step('look around')}"
+
+        return await self.load(problem.columns["task"], problem.columns["variation"], begin)
+
+    async def step(self, action: str) -> Step:
+        def act(world: Any) -> tuple[str, int, bool]:
+            return world.step(action), round(100 * world.getScore()), world.getCompleted()
+
+        assert self._simulator
+        try:
+            observation, score, completed = await self._pool.call(self._simulator, act)
+        except SimulatorError as error:
+            logger.warning("%s. Its episode gets no reward.", error)
+            return Step(reward=None, feedback=str(error))
+        failed = score < 0
+        before, self._score = self._score, max(score, 0)
+        outcome = "failed" if failed else "completed" if score >= 100 else "not completed"
+        feedback = f"The final score is {self._score} of 100. The task was {outcome}."
+        return Step(observation, (self._score - before) / 100, completed or failed, score >= 100, feedback)
+
+    def close(self) -> None:
+        if self._simulator:
+            self._pool.give_back(self._simulator)
+            self._simulator = None
+
+    async def load(self, task: str, variation: int, read: Callable[[Any], T], *, gold: bool = False) -> T:
+        """Builds a world and reads something of it. Nothing is lost with a simulator here, so it gets two tries."""
+
+        def build(world: Any) -> T:
+            if variation >= (count := world.getTaskMaxVariations(task)):
+                raise UserError(f"ScienceWorld's {task} has variations 0 to {count - 1}, not {variation}.")
+            world.load(task, variation, self._simplifications, gold)
+            return read(world)
+
+        async def attempt() -> T:
+            self.close()
+            self._simulator = await self._pool.take()
+            return await self._pool.call(self._simulator, build)
+
+        with contextlib.suppress(SimulatorError):
+            return await attempt()
+        return await attempt()
+
+
+class ScienceWorldTask(EpisodicTask):
+    """Pays the simulator's score, scaled to [0, 1]. A failed task pays 0."""
+
+    instruction: str | None = _INSTRUCTION
+    """A paragraph that is added to each problem's last user message."""
+    types: tuple[str, ...] = ()
+    """The task types to play, such as `boil` or `find-plant`. By default all 30."""
+    variations: PositiveInt = 200
+    """The most variations of each type in a split."""
+    eval_split: Literal["dev", "test"] = "dev"
+    """The simulator's split to evaluate on."""
+    simplifications: tuple[Simplification, ...] = ()
+    """The simulator's ways to make tasks easier."""
+    workers: PositiveInt = 16
+    """The most Java processes, and so the most episodes that are played at once."""
+    timeout: float = Field(120.0, gt=0, le=3600)
+    """Seconds that a simulator may take to answer, before it is replaced."""
+
+    prompt_columns: ClassVar[Sequence[str]] = ("task",)
+    finds_solutions: ClassVar[bool] = True
+    probe_suffix: ClassVar[str] = "\nMy next action is:"
+    probe_length: ClassVar[int] = 4
+
+    @field_validator("types", "simplifications", mode="before")
+    @classmethod
+    def _split_string(cls, given: Any) -> Any:
+        return given.split(",") if isinstance(given, str) else given
+
+    def check(self) -> None:
+        if not importlib.util.find_spec("scienceworld"):
+            raise UserError("The scienceworld task needs its extra: run `pip install '.[scienceworld]'` in forkwise.")
+        home = os.environ.get("JAVA_HOME")
+        if not shutil.which(f"{home}/bin/java" if home else "java"):
+            raise UserError(
+                f"ScienceWorld needs Java, and there is none in {'JAVA_HOME' if home else 'PATH'}. "
+                "Install it: `sudo apt-get install default-jre-headless`, or `conda install -c conda-forge openjdk`."
+            )
+        for name in self.types:
+            if name not in _types():
+                raise UserError(f"Setting task.types: ScienceWorld has no '{name}'. {suggest(name, _types())}")
+
+    def generate(self, split: Split) -> list[dict[str, Any]]:
+        """The types take turns, so that a limit keeps some of each."""
+        name = "train" if split == "train" else self.eval_split
+        columns = [
+            [{"task": kind, "variation": number} for number in splits[name][: self.variations]]
+            for kind, splits in self._splits.items()
+        ]
+        return [row for rows in itertools.zip_longest(*columns) for row in rows if row]
+
+    def prepare(self, problem: Problem) -> Problem:
+        kind, variation = problem.columns.get("task"), str(problem.columns.get("variation"))
+        if kind not in _types():
+            raise ValueError(f"ScienceWorld has no task '{kind}'. {suggest(str(kind), _types())}")
+        if not variation.isdecimal():
+            raise ValueError(f"'variation' must be a whole number, not {variation}")
+        columns = {**problem.columns, "variation": int(variation)}
+        return super().prepare(replace(problem, prompt=f"ScienceWorld: {kind} {variation}", columns=columns))
+
+    def new_environment(self) -> Laboratory:
+        return Laboratory(self.pool, ",".join(self.simplifications))
+
+    def action_in(self, message: Message) -> str:
+        last = message["content"].strip().rpartition("\n")[2]
+        return re.sub(r"(?i)^.*\baction:\W*", "", last).strip(" \t>*`.")
+
+    async def solution(self, problem: Problem) -> str | None:
+        """The simulator's gold path, an action a line."""
+        if problem.solution:
+            return problem.solution
+        key = problem.columns["task"], problem.columns["variation"]
+        if key not in self._gold_paths:
+            async with self.vacancy():
+                with contextlib.closing(self.new_environment()) as laboratory, contextlib.suppress(SimulatorError):
+                    self._gold_paths[key] = await laboratory.load(*key, _gold_path, gold=True)
+        return self._gold_paths.setdefault(key, None)
+
+    def close(self) -> None:
+        super().close()
+        if pool := vars(self).pop("pool", None):
+            pool.close()
+
+    @functools.cached_property
+    def pool(self) -> Pool:
+        self.check()
+        return Pool(self.workers, self.timeout)
+
+    @functools.cached_property
+    def _gold_paths(self) -> dict[tuple[str, int], str | None]:
+        return {}
+
+    @functools.cached_property
+    def _splits(self) -> dict[str, dict[str, list[int]]]:
+        try:
+            with contextlib.closing(self.new_environment()) as laboratory:
+                return {kind: run(laboratory.load(kind, 0, _variations)) for kind in self.types or _types()}
+        except SimulatorError as error:
+            raise UserError(f"{error}. Check that `java -version` works.") from error
+
+
+def _types() -> list[str]:
+    from scienceworld.constants import ID2TASK
+
+    return list(ID2TASK.values())
+
+
+def _variations(world: Any) -> dict[str, list[int]]:
+    splits = {"train": world.getVariationsTrain(), "dev": world.getVariationsDev(), "test": world.getVariationsTest()}
+    # As text, a list crosses in one call, and not in one for each number.
+    return {name: list(map(int, re.findall(r"\d+", numbers.toString()))) for name, numbers in splits.items()}
+
+
+def _gold_path(world: Any) -> str | None:
+    return "\n".join(world.getGoldActionSequence()) or None

@@ -1,0 +1,40 @@
+"""The task of a job that brings its own environment."""
+
+import inspect
+from typing import Any, Self
+
+from pydantic import model_validator
+
+from forkwise.errors import UserError
+from forkwise.settings import reference_to
+from forkwise.tasks.agents.base import EpisodicTask
+from forkwise.tasks.agents.environment import Environment
+from forkwise.tasks.rewards import Function, Keywords
+
+
+class AgentTask(EpisodicTask):
+    """Plays each problem in an environment of yours."""
+
+    environment: Function
+    """A subclass of `forkwise.Environment`, or a function that makes one, as `file.py:name`."""
+    kwargs: Keywords = {}  # noqa: RUF012
+    """Keyword arguments for it."""
+
+    @model_validator(mode="after")
+    def _refuse_what_cannot_be_made(self) -> Self:
+        make: Any = self.environment
+        if isinstance(make, type) and not issubclass(make, Environment):
+            raise ValueError(f"{reference_to(make)} must be a subclass of forkwise.Environment")
+        if inspect.isabstract(make):
+            raise ValueError(f"{reference_to(make)} needs {' and '.join(sorted(make.__abstractmethods__))}")
+        try:
+            inspect.signature(make).bind(**self.kwargs)
+        except TypeError as error:
+            raise ValueError(f"task.kwargs don't fit {reference_to(make)}: {error}") from error
+        return self
+
+    def new_environment(self) -> Environment:
+        made = self.environment(**self.kwargs)
+        if not isinstance(made, Environment):
+            raise UserError(f"{reference_to(self.environment)} returned {made!r:.80}, not a forkwise.Environment.")
+        return made

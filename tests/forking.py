@@ -1,0 +1,103 @@
+"""Policies, chains and explorers for the tests of forks."""
+
+import functools
+
+import numpy as np
+import torch
+
+from forkwise import scheduling
+from forkwise.models.settings import ModelSettings
+from forkwise.rollouts import explorer_for
+from forkwise.samplers.base import Completion, Sampler, SamplingSettings
+from forkwise.samplers.policy import Policy
+from forkwise.signals.base import Scores, Signal, scored
+from forkwise.signals.bystander import load_bystander
+from forkwise.signals.steps import line_starts
+from forkwise.tasks.arithmetic import ArithmeticTask
+from forkwise.tasks.grader import Grader, GradingSettings
+from forkwise.trajectories import Problem, Response, Rollout, Verdict
+from tests import plain
+
+WORKED = "1 + 2 = 3\n3 + 4 = 7\n7 + 5 = 13\n13 + 6 = 19\nThe answer is 19."
+WRONG = Verdict(False, 0.0, "It is 18.", answer="19")
+
+
+class Watched(Sampler):
+    """Keeps the requests to a real sampler. With `reply`, it answers each review with that text."""
+
+    def __init__(self, inner, tokenizer, reply=None):
+        self.inner, self.tokenizer, self.reply, self.generations = inner, tokenizer, reply, []
+
+    async def generate(self, request):
+        self.generations.append(request)
+        if self.reply is None or "Feedback:" not in self.tokenizer.decode(request.prefix):
+            return await self.inner.generate(request)
+        tokens = tuple(self.tokenizer.encode(self.reply))
+        return Completion(tokens, np.zeros(len(tokens)), truncated=False)
+
+    async def read(self, request):
+        return await self.inner.read(request)
+
+    def refresh(self):
+        self.inner.refresh()
+
+
+class Peaks(Signal):
+    """Gives the scores that it was told for some positions, and rules out all others."""
+
+    def __init__(self, scores):
+        self.scores = scores
+
+    async def score(self, root, positions, policy):
+        return Scores(np.array([self.scores.get(at, np.nan) for at in positions]))
+
+
+def twins(family, tokenizer, reply=None, temperature=1.0, **changes):
+    """A random model's policy, and its twin for transformers."""
+    model, twin = plain.pair(family, tokenizer, **changes)
+    sampler = Watched(plain.sampler(model, tokenizer), tokenizer, reply)
+    return Policy(sampler, plain.chat(tokenizer), SamplingSettings(temperature=temperature)), twin.requires_grad_(False)
+
+
+@functools.cache
+def _loaded(folder):
+    return load_bystander(ModelSettings(name=folder, dtype="float32"))
+
+
+def taught(folder, reply=None, max_tokens=40):
+    """An explorer of one sum, for the taught model."""
+    loaded = _loaded(folder)
+    sampler = Watched(loaded.sampler, loaded.chat.tokenizer, reply)
+    policy = Policy(sampler, loaded.chat, SamplingSettings(max_tokens=max_tokens))
+    grader = Grader(ArithmeticTask(), GradingSettings())
+    return explorer_for(Problem("What is 3 + 4 + 2?", "9"), policy, grader, (0,))
+
+
+def chain(policy, text=WORKED, verdict=WRONG, prompt="What is 1 + 2 + 4 + 5 + 6?"):
+    """A rollout with the given text, as if the policy had sampled it."""
+    prompt_tokens, tokens = (
+        policy.chat.encode(prompt),
+        (*policy.chat.tokenize(text), policy.chat.tokenizer.eos_token_id),
+    )
+    logprobs = scheduling.run(policy.logprobs(prompt_tokens, tokens, policy.temperature))
+    return Rollout(prompt, prompt_tokens, Response(text, tokens), logprobs, np.ones(len(tokens), bool), (0,), verdict)
+
+
+def scores(signal, root, policy, positions=None):
+    """By default, at the starts of lines."""
+    positions = line_starts(root, policy.chat) if positions is None else np.array(positions)
+    return scheduling.run(scored(signal.suited_to(ArithmeticTask()), root, positions, policy)).values
+
+
+def residuals(network, tokens):
+    """[L, N, E]: each layer's output, taken by hooks, so that none is normed."""
+    found = []
+    layers = getattr(network.base_model, "layers", None) or network.base_model.h
+    hooks = [
+        layer.register_forward_hook(lambda _, __, out: found.append(out[0][0] if isinstance(out, tuple) else out[0]))
+        for layer in layers
+    ]
+    network(torch.tensor([tokens]), use_cache=False)
+    for hook in hooks:
+        hook.remove()
+    return torch.stack(found)

@@ -1,0 +1,139 @@
+"""What each of two peers does under torchrun. Starting one is slow, so all checks share a launch.
+
+It leaves its findings in the folder that it is given, and ends by being killed in the middle of an update.
+"""
+
+import json
+import os
+import signal
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import forkwise
+from forkwise import metrics, peers
+from forkwise.errors import UserError
+from forkwise.learner.learner import Learner
+from forkwise.learner.losses import Clipped
+from forkwise.learner.passes import PADDING
+from forkwise.learner.settings import OptimSettings
+from forkwise.learner.sharded import ShardedLearner
+from forkwise.learner.weights import Weights
+from forkwise.models.loading import load_model
+from forkwise.models.settings import MemorySettings, ModelSettings
+from forkwise.runs.checkpoints import Checkpoints, Progress
+from forkwise.samplers.base import SamplingSettings
+from tests import plain
+
+GROUPS = plain.sample_groups(sizes=(7, 1, 2))
+LOSS = Clipped(kl=0.1, entropy_target=9, entropy_step=0.05)
+
+
+def learners(name, dtype="float32", lora=False, recompute=False):
+    """A sharded learner and a lone one, each with the model that would sample."""
+    models = [load_model(ModelSettings(name=name, dtype=dtype, lora=lora)) for _ in range(2)]
+    memory, optim = {"tokens": 24, "gradient_checkpointing": recompute}, {"lr": 3e-3, "mini_batches": 2}
+    settings = OptimSettings(**optim), MemorySettings(**memory), SamplingSettings(max_tokens=plain.LIMIT)
+    lone = Learner(Weights(models[1], settings[0]), LOSS, *settings)
+    return (plain.learner(models[0], LOSS, memory=memory, **optim), lone), models
+
+
+def weights(model):
+    return {name: each.detach().float().clone() for name, each in model.network.named_parameters()}
+
+
+def gradient_case(name, groups, **options):
+    (sharded, lone), (sampling, _) = learners(name, **options)
+    for learner in (lone, sharded):
+        learner.accumulate(passes := learner.plan(plain.flat(groups)))
+    found = {name: each.full_tensor() for name, each in sharded.weights.gradients().items()}
+    own = [each for each in sharded.weights.model.parameters() if each.requires_grad]
+    frozen = [each.data_ptr() for each in sharded.weights.model.parameters() if not each.requires_grad]
+    return {
+        "error": plain.relative_error(found, lone.weights.gradients()),
+        "passes": peers.share(sum(each is not PADDING for each in passes)),
+        "held": sum(each.to_local().numel() for each in own) / sum(each.numel() for each in own),
+        "frozen_copies": len(set(frozen) - {each.data_ptr() for each in sampling.parameters()}),
+    }
+
+
+def update_case(name, **options):
+    """Two steps of two mini-batches. In the second of them, one peer has nothing to do."""
+    both, models = learners(name, **options)
+    start, logs = weights(models[0]), []
+    for learner in both:
+        with metrics.collect() as tally:
+            for step in (1, 2):
+                learner.update(GROUPS, step, 2)
+        logs.append(tally.summary())
+    moves = [{name: each - start[name] for name, each in weights(model).items()} for model in models]
+    return {"error": plain.relative_error(*moves), "logs": logs}
+
+
+def overflow_case(name):
+    """Only one peer's samples are at fault."""
+    (sharded, _), (model, _) = learners(name)
+    start = weights(model)
+    spoilt = [replace(each, advantages=each.advantages * np.inf) for each in GROUPS[1]]
+    with metrics.collect() as tally:
+        sharded.update([GROUPS[0], [], spoilt], 1, 1)
+    return {"moved": plain.relative_error(weights(model), start), "log": tally.summary()}
+
+
+def checkpoint_case(name, folder):
+    """Goes on from one process's checkpoint, and leaves one of its own."""
+    (sharded, _), _ = learners(name)
+    Checkpoints(folder).load(1, sharded.state())
+    sharded.weights.publish()
+    sharded.update(GROUPS, 2, 2)
+    Checkpoints(folder).save(Progress(2), sharded.state())
+
+
+def refusal_case():
+    async def check(item):
+        if item == 3:
+            raise UserError(f"Peer {peers.rank()} refuses.")
+
+    try:
+        peers.spread(check, range(4))
+    except UserError as error:
+        return str(error)
+
+
+def die_in_step_3(update):
+    def updating(self, groups, step, steps):
+        if (step, peers.rank()) == (3, 1):
+            os.kill(os.getpid(), signal.SIGKILL)
+        update(self, groups, step, steps)
+
+    return updating
+
+
+def main(folder):
+    models = json.loads((folder / "models.json").read_text())
+    with peers.joined():
+        findings = {
+            "uneven": gradient_case(models["llama"], GROUPS),
+            "empty": gradient_case(models["llama"], GROUPS[:1]),
+            "lora": gradient_case(models["llama"], GROUPS, lora={"rank": 1}, recompute=True),
+            "tied, shared keys": gradient_case(models["gemma4_text"], GROUPS, recompute=True),
+            "recurrent": gradient_case(models["qwen3_5_text"], GROUPS[1:]),
+            "bfloat16": gradient_case(models["llama"], GROUPS, dtype="bfloat16"),
+            "full update": update_case(models["qwen3"]),
+            "lora update": update_case(models["llama"], lora=True),
+            "overflow": overflow_case(models["llama"]),
+            "refusal": refusal_case(),
+        }
+        checkpoint_case(models["llama"], folder / "checkpoints")
+    (folder / f"findings-{peers.rank()}.json").write_text(json.dumps(findings))
+    forkwise.train(folder / "job.toml", out=folder / "whole")
+    ShardedLearner.update = die_in_step_3(ShardedLearner.update)
+    forkwise.train(folder / "job.toml", out=folder / "killed")
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    main(Path(sys.argv[1]))

@@ -1,0 +1,149 @@
+"""Real processes under torchrun, on loopback. `sharded_peer.py` is what they run."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+
+import pytest
+import tomli_w
+import torch
+import transformers
+
+import forkwise
+from forkwise.errors import UserError
+from forkwise.runs.checkpoints import Checkpoints, Progress
+from forkwise.runs.folder import RunFolder
+from tests import plain, tiny
+from tests.learner import sharded_peer
+
+
+def torchrun(nodes, processes, *command):
+    """Each node's exit status, standard output and standard error."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={nodes}", f"--nproc-per-node={processes}"]
+    launcher += ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "env": environment}
+    agents = [subprocess.Popen([*launcher, f"--node-rank={node}", "-m", *command], **pipes) for node in range(nodes)]
+    try:
+        outputs = [agent.communicate(timeout=400) for agent in agents]
+    finally:
+        for agent in agents:
+            agent.terminate()
+    return [(agent.returncode, *output) for agent, output in zip(agents, outputs, strict=True)]
+
+
+def lone_learner(name):
+    model = sharded_peer.load_model(sharded_peer.ModelSettings(name=name, dtype="float32"))
+    return plain.learner(model, sharded_peer.LOSS, memory={"tokens": 24}, lr=3e-3, mini_batches=2)
+
+
+@pytest.fixture(scope="module")
+def launched(tmp_path_factory, random_model, taught_model):
+    folder = tmp_path_factory.mktemp("peers")
+    families = ("llama", "qwen3", "gemma4_text", "qwen3_5_text")
+    (folder / "models.json").write_text(json.dumps({family: random_model(family) for family in families}))
+    job = {
+        "method": "hdl",
+        "model": {"name": taught_model, "dtype": "float32", "device": "cpu"},
+        "task": tiny.SUMS,
+        "steps": 3,
+        "problems_per_step": 3,
+        "rollout": {"signal": {"kind": "hindsight", "max_tokens": 4}},
+        "filter": {"drop_uniform": True, "max_refills": 1},
+        "loss": {"kl": 0.01},
+        "sampling": {"max_tokens": 32},
+        "optim": {"lr": 3e-4},
+        "eval": {"limit": 3},
+        "checkpoint": {"every": 2},
+    }
+    (folder / "job.toml").write_text(tomli_w.dumps(job))
+    learner = lone_learner(random_model())
+    learner.update(sharded_peer.GROUPS, 1, 2)
+    Checkpoints(folder / "checkpoints").save(Progress(1), learner.state())
+    ((_, _, errors),) = torchrun(1, 2, sharded_peer.__name__, str(folder))
+    assert (folder / "killed" / "checkpoints").exists(), errors
+    return folder
+
+
+@pytest.fixture(scope="module")
+def findings(launched):
+    first, second = (json.loads((launched / f"findings-{rank}.json").read_text()) for rank in (0, 1))
+    return {name: (first[name], second[name]) for name in first}
+
+
+@pytest.mark.parametrize("case", ["uneven", "empty", "lora", "tied, shared keys", "recurrent", "bfloat16"])
+def test_two_shards_give_one_processs_gradient(case, findings):
+    for peer in findings[case]:
+        assert peer["error"] < (2e-2 if case == "bfloat16" else 1e-5)
+        assert 0 < peer["held"] < 1
+        assert peer["frozen_copies"] == 0
+    assert sum(peer["held"] for peer in findings[case]) == pytest.approx(1)
+
+
+def test_the_shares_were_uneven_and_one_was_empty(findings):
+    busier, lighter = findings["uneven"][0]["passes"]
+    assert busier > lighter > 0
+    assert findings["empty"][0]["passes"] == [busier, 0]
+
+
+@pytest.mark.parametrize("case", ["full update", "lora update"])
+def test_mini_batches_with_kl_move_the_samplers_copy_and_log_as_one_process_does(case, findings):
+    for peer in findings[case]:
+        sharded, lone = peer["logs"]
+        assert peer["error"] < 1e-3
+        assert sharded == pytest.approx(lone, rel=1e-3)
+        assert all(lone[name] > 0 for name in ("kl", "tokens_clipped", "entropy_weight"))
+
+
+def test_one_peers_overflow_or_refusal_reaches_both(findings):
+    assert [(peer["moved"], peer["log"]["updates_not_finite"]) for peer in findings["overflow"]] == [(0, 1)] * 2
+    assert findings["refusal"] == ("Peer 1 refuses.",) * 2
+
+
+def test_a_checkpoint_passes_from_one_process_to_two_and_back(launched, random_model):
+    checkpoints, (stayed, travelled) = Checkpoints(launched / "checkpoints"), map(lone_learner, [random_model()] * 2)
+    for step in (1, 2):
+        stayed.update(sharded_peer.GROUPS, step, 2)
+    checkpoints.load(2, travelled.state())
+    assert len(list(launched.glob("checkpoints/step-000002/*.distcp"))) == 2
+    torch.testing.assert_close(travelled.state(), stayed.state(), rtol=1e-3, atol=1e-5)
+
+
+def exported(run):
+    return transformers.AutoModelForCausalLM.from_pretrained(run / "model").state_dict()
+
+
+def timeless_lines(run):
+    return [{key: line[key] for key in line if "seconds" not in key} for line in RunFolder(run).metrics()]
+
+
+def test_two_nodes_finish_a_killed_run_as_if_nothing_had_happened(launched, tmp_path, taught_model):
+    run = shutil.copytree(launched / "killed", tmp_path / "run")
+    assert not (run / "model").exists()
+    leader, follower = torchrun(2, 1, "forkwise", "train", "--resume", "--json", f"--out={run}")
+    assert (leader[0], follower[0]) == (0, 0), leader[2] + follower[2]
+    assert (json.loads(leader[1])["steps"], follower[1]) == (3, "")
+    assert timeless_lines(run) == timeless_lines(launched / "whole")
+    torch.testing.assert_close(exported(run), exported(launched / "whole"), rtol=0, atol=0)
+    assert plain.relative_error(exported(run), transformers.LlamaForCausalLM.from_pretrained(taught_model).state_dict())
+
+
+def test_one_process_finishes_it_too_with_the_same_rollouts(launched, tmp_path):
+    run = shutil.copytree(launched / "killed", tmp_path / "run")
+    forkwise.train(out=run, resume=True)
+    for key in ("step", "reward", "tokens_generated", "tokens_trained"):
+        alone, together = ([line.get(key) for line in timeless_lines(each)] for each in (run, launched / "whole"))
+        assert alone == together
+    assert plain.relative_error(exported(run), exported(launched / "whole")) < 1e-5
+
+
+def test_a_world_with_no_launcher_is_refused(job, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.delenv("MASTER_ADDR", raising=False)
+    with pytest.raises(UserError, match="with torchrun"):
+        forkwise.train(**job)

@@ -1,0 +1,42 @@
+import pyarrow.parquet as pq
+import pytest
+
+from forkwise.jobs.select import select
+from tests import tiny
+
+
+@pytest.fixture(scope="session")
+def sampling_job(taught_model):
+    """Samples a pool in which some prompts qualify, and some don't."""
+    return {
+        "model": taught_model,
+        "model.dtype": "float32",
+        "task": tiny.SUMS,
+        "data.limit": 12,
+        "sampling.max_tokens": 40,
+        "offline.samples": 6,
+        "offline.correct": 1,
+        "offline.incorrect": 2,
+        "offline.chunk": 4,
+    }
+
+
+@pytest.fixture(scope="session")
+def selected(sampling_job, tmp_path_factory):
+    return select(**sampling_job, out=tmp_path_factory.mktemp("selected"))
+
+
+@pytest.fixture(scope="session")
+def pool_rows(selected):
+    return [row for file in sorted(selected.folder.glob("pool/*.parquet")) for row in pq.read_table(file).to_pylist()]
+
+
+@pytest.fixture
+def reselect(selected, tmp_path_factory):
+    """Gives the rows that other `[offline]` settings select from the same pool."""
+
+    def rows(**offline):
+        result = select(offline={"pool": str(selected.folder), **offline}, out=tmp_path_factory.mktemp("again"))
+        return pq.read_table(result.folder / "train.parquet").to_pylist()
+
+    return rows

@@ -1,0 +1,246 @@
+import itertools
+import json
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import forkwise
+from forkwise import metrics, scheduling
+from forkwise.credit.group import GroupCredit
+from forkwise.credit.tree import TreeCredit
+from forkwise.rollouts.branching import Branching
+from forkwise.rollouts.explorer import Explorer
+from forkwise.rollouts.layout import Point, Settled, choose_points, thinned
+from forkwise.runs.layers import load_config
+from forkwise.signals import SIGNALS
+from forkwise.signals.base import Scores, Signal
+from forkwise.signals.direction import FittedDirection
+from forkwise.signals.steps import line_starts
+from forkwise.trajectories import UNGRADED
+from tests import forking
+from tests.forking import Peaks
+
+LAYOUTS = {
+    "2x2": load_config(None, {"method": "hdl"}).rollout,
+    "2x1": load_config(None, {"method": "hdl", "rollout.continuations": 7}).rollout,
+    "4x2": load_config(None, {"method": "hdl", "rollout.roots": 4, "rollout.continuations": [1, 2]}).rollout,
+    "belief-shift": load_config(None, {"method": "belief-shift"}).rollout,
+}
+
+
+@pytest.fixture
+def explorer(taught_model):
+    return forking.taught(taught_model, reply=" FAILURE\nSUMMARY: unheard of")
+
+
+def grow(layout, explorer, sampled=(), **changes):
+    with metrics.collect() as tally:
+        [group] = scheduling.run(Branching(**dict(layout) | changes).grow(explorer, sampled))
+    return group, tally.summary()
+
+
+def forks_of(root, group):
+    return Counter(member.fork for member in group.members if member.parent is root)
+
+
+def written(explorer, text):
+    return forking.chain(explorer.policy, text, UNGRADED, explorer.problem.prompt)
+
+
+@pytest.mark.parametrize(("layout", "roots", "counts"), [("2x2", 2, [4, 3]), ("2x1", 2, [7]), ("4x2", 4, [2, 1])])
+def test_hdls_layouts_give_the_best_point_the_most(explorer, layout, roots, counts):
+    group, _ = grow(LAYOUTS[layout], explorer)
+    assert len(group.members) == LAYOUTS[layout].group_size == 16
+    assert [member.parent for member in group.members].count(None) == roots
+    for root in group.members[:roots]:
+        scores = dict(zip(*root.notes["signal"].values(), strict=True))
+        assert list(scores) == list(range(1, len(root.tokens) - 1))
+        points = sorted(forks_of(root, group), key=scores.get, reverse=True)
+        assert points[0] == max(scores, key=scores.get)
+        assert [forks_of(root, group)[point] for point in points] == counts
+
+
+def test_a_fork_continues_the_roots_own_ids_with_no_hindsight(explorer):
+    group, _ = grow(LAYOUTS["2x2"], explorer)
+    assert "unheard of" in group.members[0].notes["reflection"]
+    asked = Counter(request.prefix for request in explorer.policy.sampler.generations if request.inherited)
+    prompt = explorer.policy.chat.encode(explorer.problem.prompt)
+    assert asked == Counter(prompt + fork.parent.tokens[: fork.fork] for fork in group.members[2:])
+    assert {member.prompt_tokens for member in group.members} == {prompt}
+
+
+@pytest.mark.parametrize(
+    ("scores", "expected"),
+    [
+        ({5: 3, 8: 2, 9: 1}, {5: 4, 9: 3}),
+        ({9: 1, 3: 1, 14: 1}, {3: 4, 9: 3}),
+        ({5: 1, 7: 2}, {7: 7}),
+        ({0: 9, 6: 1}, {6: 7}),
+        ({}, {}),
+    ],
+    ids=["gap", "tie", "lone point", "position 0", "fresh roots"],
+)
+def test_points_keep_a_gap_and_the_group_keeps_its_size(explorer, scores, expected):
+    group, logged = grow(LAYOUTS["2x2"], explorer, signal=Peaks(scores))
+    assert len(group.members) == len({member.place for member in group.members}) == 16
+    assert [forks_of(root, group) for root in group.members[:2]] == [expected] * 2
+    assert logged["forks/valid"] == 2 * len(expected)
+
+
+def test_the_gap_grows_with_the_root(taught_model):
+    explorer = forking.taught(taught_model, max_tokens=40)
+    root = written(explorer, "1" * 199)
+    group, _ = grow({}, explorer, [root], roots=1, signal=Peaks({20: 3, 29: 2, 30: 1}))
+    assert forks_of(root, group) == {20: 4, 30: 3}
+
+
+def test_chosen_points_use_up_the_continuations_and_pass_over_nothing_better():
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        positions = np.sort(rng.choice(60, rng.integers(1, 20), replace=False))
+        scores = np.where(rng.random(len(positions)) < 0.2, np.nan, rng.integers(5, size=len(positions)))
+        counts = rng.integers(1, 5, rng.integers(1, 5)).tolist()
+        points = choose_points(positions, scores, counts, gap=6)
+        assert sum(point.continuations for point in points) == sum(counts) * bool(np.isfinite(scores).any())
+        assert all(abs(one.position - other.position) >= 6 for one, other in itertools.combinations(points, 2))
+        for position in positions[scores > (points[-1].score if points else 0)]:
+            assert any(abs(position - point.position) < 6 for point in points)
+
+
+def test_lines_are_thinned_evenly_and_the_span_is_searched(explorer):
+    root = written(explorer, "1\n" * 32 + "2")
+    assert thinned(np.arange(31), 16).tolist() == list(range(0, 31, 2))
+    grow(LAYOUTS["belief-shift"], explorer, [root], roots=1, max_lines=4)
+    assert root.notes["signal"]["positions"].tolist() == [2, 22, 44, 64]
+    grow(LAYOUTS["belief-shift"], explorer, [root], roots=1, span=0.5)
+    assert root.notes["signal"]["positions"].tolist() == list(range(2, 33, 2))
+
+
+def test_candidates_suit_the_signal_unless_they_are_set(explorer):
+    root = written(explorer, forking.WORKED)
+    counts = []
+    for changes in ({"signal": "probe"}, {"signal": "entropy"}, {"signal": "probe", "candidates": "tokens"}):
+        grow({}, explorer, [root], roots=1, **changes)
+        counts.append(len(root.notes["signal"]["positions"]))
+    assert counts == [4, len(root.tokens) - 2, len(root.tokens) - 2]
+
+
+def test_a_chain_with_too_few_lines_is_cut_in_half_and_one_too_short_is_replaced(explorer):
+    roots = [written(explorer, text) for text in ("123456789", "1\n3456789", "", "1")]
+    group, logged = grow(LAYOUTS["belief-shift"], explorer, roots)
+    assert [forks_of(root, group) for root in roots] == [{5: 2}, {5: 2}, {}, {}]
+    assert len(group.members) == 12
+    assert "forks/signal" not in logged
+
+
+def test_candidates_leave_out_observations(explorer):
+    root = written(explorer, forking.WORKED)
+    starts = line_starts(root, explorer.policy.chat)
+    root.written[starts[1] : starts[2]] = False
+    grow(LAYOUTS["belief-shift"], explorer, [root], roots=1)
+    assert root.notes["signal"]["positions"].tolist() == starts[[0, 2, 3]].tolist()
+
+
+def test_spare_rollouts_fill_the_group_before_fresh_ones(explorer):
+    sampled = scheduling.run(explorer.roots(5))
+    group, _ = grow(LAYOUTS["2x2"], explorer, sampled, signal=Peaks({}))
+    assert group.members[:5] == sampled
+    assert len(explorer.policy.sampler.generations) == len(group.members) == 16
+
+
+def test_the_log_describes_the_forks(explorer):
+    group, logged = grow(LAYOUTS["4x2"], explorer, signal=Peaks({2: 0.5, 12: 0.25}))
+    roots = group.members[:4]
+    siblings = [
+        {
+            member.verdict.reward
+            for member in group.members
+            if member is root or (member.parent, member.fork) == (root, at)
+        }
+        for root in roots
+        for at in (2, 12)
+    ]
+    assert 0 < logged["forks/disagreement"] == np.mean([len(rewards) > 1 for rewards in siblings]) < 1
+    assert (logged["forks/valid"], logged["forks/signal"], logged["forks/tokens_saved"]) == (8, 0.375, 4 * 16)
+    assert logged["forks/position"] == pytest.approx(np.mean([7 / len(root.tokens) for root in roots]))
+    assert logged["tokens_generated"] == sum(len(member.tokens) for member in group.members) - 4 * 16
+    assert "seconds/signal" in logged
+
+
+def test_a_fork_that_came_back_as_a_root_is_not_valid(explorer):
+    class Diverging(Explorer):
+        async def fork(self, root, position, *label):
+            return await self.root(*root.place, position, *label)
+
+    group, logged = grow(LAYOUTS["2x2"], Diverging(**vars(explorer)), signal="entropy")
+    assert (len(group.members), logged["forks/valid"], logged["forks/tokens_saved"]) == (16, 0, 0)
+
+
+class ByRoot(Signal):
+    async def score(self, root, positions, policy):
+        return Scores(np.full(len(positions), [0.001, 0.2, 0.5, 0.3][root.place[-1]]))
+
+
+@pytest.mark.parametrize(
+    ("settled", "expected"),
+    [
+        (False, [2, 2, 2, 2]),
+        (True, [0, 2, 3, 3]),
+        ({"below": 0.4}, [0, 0, 8, 0]),
+        ({"spend_on": "roots"}, [0, 2, 2, 2]),
+        ({"below": 1}, [0, 0, 0, 0]),
+    ],
+)
+def test_a_settled_chains_forks_are_spent_elsewhere(explorer, settled, expected):
+    group, logged = grow(LAYOUTS["belief-shift"], explorer, signal=ByRoot(), settled=settled)
+    assert [forks_of(root, group).total() for root in group.members[:4]] == expected
+    assert len(group.members) == len({member.place for member in group.members}) == 12
+    assert logged.get("forks/settled", 0) == expected.count(0) / 4
+
+
+def test_a_chain_that_no_signal_scored_is_not_settled():
+    plans = [[Point(5, np.nan, 2)], [Point(3, 0.0, 2)], []]
+    assert [[point.continuations for point in points] for points in Settled().reassign(plans)] == [[4], [], []]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("signal", SIGNALS)
+def test_every_signal_works_with_every_layout_and_credit_rule(taught_model, tmp_path, monkeypatch, signal, layout):
+    monkeypatch.chdir(tmp_path)
+    fitted = FittedDirection(model="taught", cuts=1, layer=0, cosines=[0, 0], vector=np.linspace(-1, 1, 64).tolist())
+    (tmp_path / "direction.json").write_text(fitted.model_dump_json())
+    explorer = forking.taught(taught_model, reply=" 2\nSTEP2: 3")
+    explorer = replace(explorer, policy=replace(explorer.policy, seed=1))
+    group, logged = grow(LAYOUTS[layout], explorer, signal=signal)
+    roots = group.members[: LAYOUTS[layout].roots]
+    assert len(group.members) == LAYOUTS[layout].group_size
+    assert logged["forks/valid"] >= len(roots)
+    for fork in group.members[len(roots) :]:
+        assert fork.fork in explorer.forkable(fork.parent)
+        assert fork.tokens[: fork.fork] == fork.parent.tokens[: fork.fork]
+
+    rewards = np.array([member.verdict.reward for member in group.members])
+    [by_group], [by_tree] = GroupCredit(normalize=False).assign([group]), TreeCredit().assign([group])
+    for member, advantage, suffix, whole in zip(
+        group.members, rewards - rewards.mean(), by_group, by_tree, strict=True
+    ):
+        assert suffix.weights.tolist() == [0] * member.fork + [1] * (len(member.tokens) - member.fork)
+        np.testing.assert_allclose(suffix.advantages, advantage)
+        assert whole.weights.all()
+        inherited = by_tree[group.members.index(member.parent or member)].advantages[: member.fork]
+        np.testing.assert_allclose(whole.advantages[: member.fork], inherited)
+
+
+@pytest.mark.parametrize(
+    ("method", "changes"),
+    [("belief-shift", {}), ("hdl", {"credit": "tree", "rollout.signal.max_tokens": 4})],
+)
+def test_a_run_trains_and_logs_its_forks(job, method, changes):
+    result = forkwise.train(**job, method=method, **changes)
+    lines = [json.loads(line) for line in (result.folder / "metrics.jsonl").read_text().splitlines()]
+    steps = [line for line in lines if "tokens_trained" in line]
+    wanted = {f"forks/{name}" for name in ("valid", "position", "signal", "disagreement", "tokens_saved")}
+    assert [line.keys() >= {*wanted, "seconds/signal"} and line["grad_norm"] > 0 for line in steps] == [True, True]
+    assert ("reflection/agreement" in steps[0]) == (method == "hdl")

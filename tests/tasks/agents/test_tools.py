@@ -1,0 +1,125 @@
+import copy
+import json
+from pathlib import Path
+
+import pytest
+
+from examples.calculator import multiply, reports_the_product, tool_calls
+from forkwise import UserError
+from forkwise.scheduling import run
+from forkwise.tasks.agents.tools import ToolsTask
+from forkwise.trajectories import with_note
+from tests.episodic import explorer, scripted, written_text
+
+TEMPLATE = (Path(__file__).parents[3] / "examples" / "tools.jinja").read_text()
+
+
+async def look_up(city: str) -> dict:
+    """Finds a city.
+
+    Args:
+        city: Its name.
+    """
+    return {"Zürich": {"name": city, "lake": True}}[city]
+
+
+def call(name, **arguments):
+    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
+
+
+def templated(tokenizer, template=TEMPLATE):
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.chat_template = template
+    return tokenizer
+
+
+def tools(tokenizer, *lines, functions=(multiply, look_up), template=TEMPLATE, aside=""):
+    policy = scripted(templated(tokenizer, template), lines, aside)
+    return explorer(ToolsTask(functions=functions), policy, functions=[tool_calls])
+
+
+def results(root):
+    return [message["content"] for message in root.response.messages if message["role"] == "tool"]
+
+
+def test_calls_and_results_are_as_the_template_would_write_them(tokenizer):
+    lines = ["Both." + call("multiply", a=6, b=7) + call("look_up", city="Bern"), call("multiply", a=2, b=3), "42"]
+    playing = tools(tokenizer, *lines)
+    [root] = run(playing.roots(1))
+    messages, chat = root.response.messages, playing.policy.chat
+    assert [message["role"] for message in messages] == ["assistant", "tool", "tool", "assistant", "tool", "assistant"]
+    assert messages[0]["content"] == "Both."
+    assert messages[0]["tool_calls"][0]["function"] == {"name": "multiply", "arguments": {"a": 6, "b": 7}}
+    assert [each["id"] for each in messages[0]["tool_calls"]] == [each["tool_call_id"] for each in messages[1:3]]
+    whole = chat.tokenizer.apply_chat_template(root.prompt + messages, tools=[multiply, look_up], tokenize=False)
+    assert tokenizer.decode(root.prompt_tokens + root.tokens) + "\n" == whole
+    assert written_text(root, tokenizer) == "".join(f"{line}<|im_end|>" for line in lines)
+    assert root.verdict.reward == 3
+    assert "The first factor." in chat.render(with_note(root.prompt, "In hindsight"))
+
+
+@pytest.mark.parametrize(
+    ("line", "result"),
+    [
+        (call("multiply", a="6", b=7), "42"),
+        (call("look_up", city="Zürich"), '{"name": "Zürich", "lake": true}'),
+        (call("look_up", city="Bern"), "Error: KeyError: 'Bern'"),
+        (call("multiply", a=6), "Error: TypeError: multiply() missing 1 required positional argument: 'b'"),
+        (call("multiple", a=6), "Error: there is no tool 'multiple'. Did you mean 'multiply'?"),
+        (f"<think>{call('multiply', a=1, b=1)}</think>{call('multiply', a=2, b=2)}", "4"),
+    ],
+)
+def test_the_model_is_told_what_came_of_a_call(tokenizer, line, result):
+    assert results(run(tools(tokenizer, line, "Done.").root(0))) == [result]
+
+
+@pytest.mark.parametrize("inside", ["{oops", "[1]", "7", '{"name": 1}', '{"name": "multiply", "arguments": 2}', ""])
+def test_a_turn_with_no_readable_call_is_the_reply(tokenizer, inside):
+    line = f"<tool_call>{inside}</tool_call>"
+    assert run(tools(tokenizer, line, "Done.").root(0)).response.messages == [{"role": "assistant", "content": line}]
+
+
+def test_a_fork_inside_a_call_repeats_no_earlier_one(tokenizer):
+    sent = []
+
+    def send(text: str) -> str:
+        """Sends a letter.
+
+        Args:
+            text: What it says.
+        """
+        sent.append(text)
+        return "Sent."
+
+    lines = [call("send", text="1"), call("send", text="2"), "Done."]
+    playing = tools(tokenizer, *lines, functions=[send], aside='3"}}</tool_call>')
+    root = run(playing.root(0))
+    position = root.tokens.index(tokenizer.convert_tokens_to_ids("2"))
+    assert position in playing.forkable(root)
+    assert run(playing.fork(root, position)).parent is root
+    assert sent == ["1", "2", "3"]
+
+
+def test_a_tokenizers_own_format_of_calls_is_used_and_an_unknown_one_refused(tokenizer):
+    template = TEMPLATE.replace("<tool_call>", "[CALL]").replace("</tool_call>", "[END]")
+    lines = ['[CALL]{"name": "multiply", "arguments": {"a": 6, "b": 7}}[END]', "42"]
+    with pytest.raises(UserError, match="needs a response_template"):
+        run(tools(tokenizer, *lines, template=template).root(0))
+    playing = tools(tokenizer, *lines, template=template)
+    calls = {"open": "[CALL]", "close": "[END]", "content": "json", "repeats": True}
+    playing.policy.chat.tokenizer.response_template = {
+        "start_anchor": "<|im_start|>assistant\n",
+        "fields": {"content": {"close": "<|im_end|>"}, "tool_calls": calls | {"transform": {"function": "{content}"}}},
+    }
+    assert results(run(playing.root(0))) == ["42"]
+
+
+def test_what_cannot_work_is_refused(tokenizer):
+    with pytest.raises(UserError, match="no place for tools"):
+        run(tools(tokenizer, "42", template=tokenizer.chat_template).root(0))
+    with pytest.raises(UserError, match=r"reports_the_product can't be a tool.*no docstring"):
+        tools(tokenizer, functions=[reports_the_product])
+    with pytest.raises(UserError, match="Two tools are named 'multiply'"):
+        tools(tokenizer, functions=[multiply, "examples.calculator:multiply"])
+    with pytest.raises(UserError, match="Nothing can judge"):
+        explorer(ToolsTask(functions=multiply), None)
