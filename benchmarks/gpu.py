@@ -91,7 +91,9 @@ def check(folder, vocabulary):
     rough, rough_tree, rough_gap = measure(folder, "bfloat16", sequences)
     rows = [("fp32 sampler's gap", gap, 1e-4), ("bf16 sampler's gap", rough_gap, 0.05)]
     for index, name in enumerate(("log-probabilities", "gradient")):
-        errors = [float((each[index] - exact[index]).norm() / exact[index].norm()) for each in (tree, rough_tree, rough)]
+        errors = [
+            float((each[index] - exact[index]).norm() / exact[index].norm()) for each in (tree, rough_tree, rough)
+        ]
         rows += [(f"fp32 {name}", errors[0], 1e-4), (f"bf16 {name}", errors[1], 3 * errors[2])]
     for name, error, limit in sorted(rows, reverse=True):
         print(f"{name:24} {error:.1e} (at most {limit:.1e})  {'ok' if error <= limit else 'FAILED'}", flush=True)

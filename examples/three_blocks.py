@@ -24,7 +24,10 @@ BLOCKS = [
 JOB = {
     "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "method": "bae",
-    "task": {"kind": "arithmetic", "instruction": "Write three lines: a guess, the answer, and is it right, yes or no."},
+    "task": {
+        "kind": "arithmetic",
+        "instruction": "Write three lines: a guess, the answer, and is it right, yes or no.",
+    },
     "blocks": BLOCKS,
     "sampling": {"max_tokens": 48},
     "optim": {"lr": 2e-5},

@@ -25,7 +25,9 @@ def graded(chat):
         responses = [Response(text, chat.tokenize(text) + end, truncated) for text in texts]
         verdicts = run(BlockGrader(MathTask(), GradingSettings(), format, chat).grade(problem, responses))
         members = [
-            Rollout(problem.prompt, (1,), each, np.zeros(len(each.tokens)), np.ones(len(each.tokens), bool), (), verdict)
+            Rollout(
+                problem.prompt, (1,), each, np.zeros(len(each.tokens)), np.ones(len(each.tokens), bool), (), verdict
+            )
             for each, verdict in zip(responses, verdicts, strict=True)
         ]
         return Group(problem, members)

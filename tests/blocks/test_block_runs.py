@@ -54,7 +54,10 @@ def test_monte_carlo_baselines_are_means_of_real_forks_from_the_blocks_start(job
 
 @pytest.mark.parametrize("method", ["hdl", "belief-shift"])
 def test_forks_fall_only_in_the_first_block(job, method):
-    blocks = [Block(name="work", end="The answer", reward=lambda part, problem: len(part.text) % 3), Block(name="answer")]
+    blocks = [
+        Block(name="work", end="The answer", reward=lambda part, problem: len(part.text) % 3),
+        Block(name="answer"),
+    ]
     result = forkwise.train(**job | {"method": method, "blocks": blocks, "steps": 1})
     for record in RunFolder(result.folder).rollouts(1):
         forks = [member for member in record["members"] if member["parent"] is not None]

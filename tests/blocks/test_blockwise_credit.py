@@ -28,12 +28,18 @@ def group(*members):
 
 
 def rule(*baselines, first=CENTRED, weights=(1, 1, 1)):
-    return Blockwise(first, [Block(name="abc"[k], baseline=b, weight=weights[k]) for k, b in enumerate((None, *baselines))])
+    return Blockwise(
+        first, [Block(name="abc"[k], baseline=b, weight=weights[k]) for k, b in enumerate((None, *baselines))]
+    )
 
 
 def by_block(credit, groups):
     """Each member's advantage on the last token of each of its blocks."""
-    pairs = [pair for each, own in zip(groups, credit.assign(groups), strict=True) for pair in zip(each.members, own, strict=True)]
+    pairs = [
+        pair
+        for each, own in zip(groups, credit.assign(groups), strict=True)
+        for pair in zip(each.members, own, strict=True)
+    ]
     return np.array([[sample.advantages[block.end - 1] for block in member.verdict.blocks] for member, sample in pairs])
 
 

@@ -42,7 +42,9 @@ def test_a_second_attempt_earns_a_little_for_a_new_wrong_answer(graded):
 
 
 def test_where_no_block_is_verified_the_task_judges_the_whole_response(graded):
-    [member] = graded(Declared(parts=[Block(name="all", reward=lambda part, problem: len(part.text))]), ["It's 7"]).members
+    [member] = graded(
+        Declared(parts=[Block(name="all", reward=lambda part, problem: len(part.text))]), ["It's 7"]
+    ).members
     assert (member.verdict.correct, member.verdict.reward) == (True, 6)
 
 

@@ -38,7 +38,11 @@ def test_blocks_end_with_the_token_that_completes_their_marker_however_the_text_
 def test_with_no_marker_the_last_block_is_the_end_token(chat):
     tokens = (*chat.tokenize("It is 7."), *chat.end_tokens)
     spans = split(tokens, ["</a>", "</b>", "</c>"], chat)
-    assert [(span.end - span.start, span.closed) for span in spans] == [(len(tokens) - 1, False), (0, False), (1, False)]
+    assert [(span.end - span.start, span.closed) for span in spans] == [
+        (len(tokens) - 1, False),
+        (0, False),
+        (1, False),
+    ]
 
 
 def test_a_marker_that_is_mentioned_in_the_reasoning_ends_nothing(chat):
@@ -47,4 +51,8 @@ def test_a_marker_that_is_mentioned_in_the_reasoning_ends_nothing(chat):
 
 
 def test_the_same_marker_can_end_several_blocks(chat):
-    assert [span.text for span in split(chat.tokenize("a\nb\nc\nd"), ["\n", "\n", None], chat)] == ["a\n", "b\n", "c\nd"]
+    assert [span.text for span in split(chat.tokenize("a\nb\nc\nd"), ["\n", "\n", None], chat)] == [
+        "a\n",
+        "b\n",
+        "c\nd",
+    ]

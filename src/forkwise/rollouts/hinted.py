@@ -117,7 +117,9 @@ class Hinted(Strategy):
             reply.verdict = Verdict(False, self.settings.invalid_reward, f"The hint is invalid: {cause}.")
             return None
 
-        explorer = replace(explorer, problem=replace(problem, prompt=_with_hint(problem.prompt, hint)), place=reply.place)
+        explorer = replace(
+            explorer, problem=replace(problem, prompt=_with_hint(problem.prompt, hint)), place=reply.place
+        )
         rollouts = await explorer.roots(len(failed.members))
         right = [rollout for rollout in rollouts if rollout.verdict.correct]
         pass_rate, mixed = len(right) / len(rollouts), 0 < len(right) < len(rollouts)

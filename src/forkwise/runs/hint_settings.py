@@ -29,7 +29,11 @@ class HintSettings(Hinting):
     """The hinter's loss."""
 
     def model_beside(self, reasoner: ModelSettings) -> ModelSettings:
-        own = {"name": self.model, "lora": self.lora, "load_args": {}} if self.model else {"lora": self.lora or reasoner.lora}
+        own = (
+            {"name": self.model, "lora": self.lora, "load_args": {}}
+            if self.model
+            else {"lora": self.lora or reasoner.lora}
+        )
         return reasoner.model_copy(update=own)
 
     def prompt_beside(self, reasoner: PromptSettings) -> PromptSettings:

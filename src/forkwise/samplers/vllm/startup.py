@@ -52,7 +52,9 @@ class Needs:
         if rank > _LORA_RANKS[-1]:
             raise UserError(f"vLLM serves adapters up to rank {_LORA_RANKS[-1]}, and this one has {rank}.")
         arguments = model.load_args
-        return cls(base, rank, sampling, length, sleep, arguments.get("revision"), bool(arguments.get("trust_remote_code")))
+        return cls(
+            base, rank, sampling, length, sleep, arguments.get("revision"), bool(arguments.get("trust_remote_code"))
+        )
 
     def command(self, url: str) -> str:
         address = urlsplit(url)
