@@ -1,5 +1,7 @@
 """Signals that need neither an outcome nor a belief."""
 
+from typing import ClassVar
+
 import numpy as np
 
 from forkwise.samplers.policy import Policy
@@ -20,7 +22,7 @@ class Entropy(Signal, Settings):
 class Surprisal(Signal, Settings):
     """Scores a step by the mean negative log-probability of its tokens."""
 
-    prefers_lines = True
+    prefers_lines: ClassVar[bool] = True
 
     async def score(self, root: Rollout, positions: Indices, policy: Policy) -> Scores:
         return Scores(over_steps(np.mean, -root.logprobs, root, positions))

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 from pydantic import Field
@@ -17,7 +17,7 @@ from forkwise.trajectories import Floats, Indices, Rollout, Tokens
 class BeliefShift(Signal, Settings):
     """Interrupts a chain at each position, and asks for its final answer."""
 
-    prefers_lines = True
+    prefers_lines: ClassVar[bool] = True
 
     suffix: str | None = Field(None, min_length=1)
     """The text that announces the final answer. By default, the task's."""

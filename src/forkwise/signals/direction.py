@@ -2,7 +2,7 @@
 
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 from pydantic import Field, NonNegativeInt, ValidationError, field_validator, model_validator
@@ -41,7 +41,7 @@ class FittedDirection(Settings):
 class Direction(Signal, Settings):
     """Scores a position by the state before it, projected on a fitted direction. Training makes that stale."""
 
-    prefers_lines = True
+    prefers_lines: ClassVar[bool] = True
 
     path: str = "direction.json"
     """The file that `forkwise fit-direction` wrote for this model."""

@@ -1,6 +1,7 @@
 """Belief-shift branching's judge baseline: a language model rates each step."""
 
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 
@@ -25,7 +26,7 @@ _DIGITS = {str(digit): digit for digit in range(10)}
 class Judge(Signal, Settings):
     """Shows a model the chain, but not its outcome, and scores each line by the rating that it would give."""
 
-    prefers_lines = True
+    prefers_lines: ClassVar[bool] = True
 
     model: str | None = None
     """A Hub name or a folder. By default, the policy judges its own chains."""
