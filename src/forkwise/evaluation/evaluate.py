@@ -36,7 +36,7 @@ def evaluate_sets(
     sets: Sequence[ProblemSet], policy: Policy, grader: Grader, settings: EvalSettings, keep: Keep | None = None
 ) -> list[Evaluation]:
     """The seeds don't depend on the step, so evaluations in a run differ by the weights alone."""
-    policy = replace(policy, sampling=settings.sampling(policy.sampling))
+    policy = replace(policy, sampling=settings.sampling(policy.sampling), scored=False)
     at_once = max(1, _RESPONSES_AT_ONCE // settings.samples) * peers.size()
     evaluations = []
     for each in sets:

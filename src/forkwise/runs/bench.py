@@ -12,7 +12,7 @@ from forkwise.models.loading import load_chat, load_model
 from forkwise.models.settings import ModelSettings
 from forkwise.runs.config import Config
 from forkwise.runs.problems import fitting, load_problems
-from forkwise.runs.sampling import check_servers, open_sampler
+from forkwise.runs.sampling import choose_sampler
 from forkwise.samplers.policy import Policy
 from forkwise.tasks.data import ProblemSet
 from forkwise.tasks.grader import Grader
@@ -51,9 +51,9 @@ def open_bench(
         evals = [fitting(each, chat, config.eval.sampling(config.sampling).max_tokens) for each in evals]
         if check:
             check(train, chat)
-        check_servers(config, chat)
+        open_sampler = choose_sampler(config, settings, chat)
         model = load_model(settings, config.seed)
-        with contextlib.closing(open_sampler(config, model, chat)) as sampler:
+        with contextlib.closing(open_sampler(model)) as sampler:
             yield Bench(config, model, Policy(sampler, chat, config.sampling, config.seed), grader, train, evals)
 
 

@@ -38,6 +38,8 @@ class Generation:
     seed: int
     inherited: int = 0
     """How many of the prefix's last tokens are response already. A stop string may begin in them."""
+    scored: bool = True
+    """If not, log-probabilities that would cost another pass may be NaN."""
 
 
 @dataclass(frozen=True)

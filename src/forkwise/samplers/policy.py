@@ -21,6 +21,8 @@ class Policy:
     chat: ChatFormat
     sampling: SamplingSettings
     seed: int = 0
+    scored: bool = True
+    """Whether anything will read the log-probabilities of what it generates."""
 
     @property
     def temperature(self) -> float:
@@ -59,7 +61,7 @@ class Policy:
         room = min(sampling.max_tokens, self.chat.context - len(prefix))
         if room <= 0:
             return Completion((), np.empty(0), truncated=True)
-        request = Generation(prefix, sampling.but(max_tokens=room), self._seed_at(place), inherited)
+        request = Generation(prefix, sampling.but(max_tokens=room), self._seed_at(place), inherited, self.scored)
         completion = await self.sampler.generate(request)
         metrics.count("tokens_generated", len(completion.tokens))
         return completion

@@ -1,6 +1,7 @@
 """Gets the model's weights to the servers, through a folder that they can read."""
 
 import contextlib
+import copy
 import shutil
 import tempfile
 import uuid
@@ -40,7 +41,7 @@ class Delivery:
     ) -> None:
         self._endpoints, self._model = endpoints, model
         self._job = peers.on_leader(lambda: _PREFIX + uuid.uuid4().hex[:12])
-        self._folder = shared_folder(settings) / self._job
+        self._folder = peers.on_each(lambda: _shared_folder(settings))[peers.rank()] / self._job
         self._adapted = model.network is not model.base
         self._trial = chat.tokenize(_TRIAL_TEXT)[: min(each.info.context for each in endpoints) - 1]
         self._updates = 0
@@ -99,9 +100,7 @@ class Delivery:
             for older in self._folder.glob("*/"):
                 shutil.rmtree(older, ignore_errors=True)
             if whole:
-                named = model.base.state_dict().items()
-                weights = {name.replace(".base_layer.", "."): each for name, each in named if ".lora_" not in name}
-                model.base.save_pretrained(self._latest / "model", state_dict=weights)
+                _save_base(model, self._latest / "model")
             if self._adapted:
                 model.network.save_pretrained(self._latest / "adapter", save_embedding_layers=False)
         with torch.no_grad():
@@ -138,13 +137,22 @@ class Delivery:
         await server.tell("/v1/load_lora_adapter", lora_name=self.version, lora_path=str(self._latest / "adapter"))
 
 
-def shared_folder(settings: VllmSettings) -> Path:
+def _shared_folder(settings: VllmSettings) -> Path:
     """Refuses one that can't be written to."""
     folder = Path(settings.folder or tempfile.gettempdir()).expanduser().absolute()
     with _writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     return folder
+
+
+def _save_base(model: LanguageModel, folder: Path) -> None:
+    """As a plain model, without any adapter."""
+    base = copy.copy(model.base)
+    base.should_save_on_this_rank = lambda _: True  # transformers would write nothing on any peer but the first.
+    named = base.state_dict().items()
+    weights = {name.replace(".base_layer.", "."): each for name, each in named if ".lora_" not in name}
+    base.save_pretrained(folder, state_dict=weights)
 
 
 async def _version_on(endpoint: Endpoint) -> str:
