@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from typing import Any
 from forkwise import peers
 from forkwise.errors import UserError
 from forkwise.models.chat import ChatFormat
+from forkwise.report import write_report
 from forkwise.runs.config import Config
 from forkwise.runs.folder import Line, RunFolder
 from forkwise.runs.layers import expand, load_config, read_recipe
@@ -19,6 +21,8 @@ from forkwise.runs.preparation import check_inputs, check_settings, needs_data
 from forkwise.runs.problems import check_solutions_for_hints
 from forkwise.runs.trackers import check_installed
 from forkwise.tasks.data import ProblemSet
+
+logger = logging.getLogger(__name__)
 
 Recipe = str | os.PathLike[str] | None
 
@@ -44,7 +48,6 @@ def train(recipe: Recipe = None, *, resume: bool = False, **settings: Any) -> Tr
         config, folder = _settle(recipe, settings, resume)
 
         # These bring in torch, which takes seconds. A mistake in the settings shouldn't wait for that.
-        from forkwise.report import write_report
         from forkwise.runs.assembly import assemble
         from forkwise.runs.bench import open_bench
 
@@ -54,9 +57,16 @@ def train(recipe: Recipe = None, *, resume: bool = False, **settings: Any) -> Tr
             peers.on_leader(lambda: held.enter_context(folder.locked()))
             loop = assemble(bench, folder)
             exported_step = loop.run()
-            peers.on_leader(lambda: write_report([folder.path], folder.path / "report.html"))
+            peers.on_leader(lambda: _write_report(folder.path))
     lines = loop.journal.lines
     return TrainResult(folder.path, loop.progress.step, _accuracies(lines, 0), _accuracies(lines, exported_step))
+
+
+def _write_report(folder: Path) -> None:
+    try:
+        write_report([folder], folder / "report.html")
+    except Exception as error:  # The model is saved by now, and nothing about a page should fail the run.
+        logger.warning("The report was not written (%s). `forkwise report %s` tries again.", error, folder)
 
 
 def _settle(recipe: Recipe, settings: Mapping[str, Any], resume: bool) -> tuple[Config, RunFolder]:

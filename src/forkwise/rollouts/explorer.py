@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from forkwise import metrics
 from forkwise.samplers.policy import Policy
 from forkwise.scheduling import gather
 from forkwise.tasks.grader import Grader
@@ -38,7 +39,8 @@ class Explorer:
     async def grade(self, rollouts: list[Rollout]) -> list[Rollout]:
         """Sets the verdicts of rollouts that form a group. No response is verified twice."""
         earlier = [None if rollout.verdict is UNGRADED else rollout.verdict for rollout in rollouts]
-        verdicts = await self.grader.grade(self.problem, [rollout.response for rollout in rollouts], earlier)
+        with metrics.timed("seconds/grading"):
+            verdicts = await self.grader.grade(self.problem, [rollout.response for rollout in rollouts], earlier)
         for rollout, verdict in zip(rollouts, verdicts, strict=True):
             rollout.verdict = verdict
         return rollouts

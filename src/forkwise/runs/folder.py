@@ -54,7 +54,7 @@ class RunFolder:
                     f"Start a new run with --model {self.path}."
                 )
             return
-        before, now = _flat(self.stored_config() or {}), _flat(_dump(config))
+        before, now = flat(self.stored_config() or {}), flat(_dump(config))
         for key in sorted(before.keys() | now.keys()):
             if before.get(key) != now.get(key) and not _FREE_ON_RESUME.match(key):
                 raise UserError(
@@ -137,8 +137,9 @@ def _dump(config: Config) -> Table:
     return config.model_dump(mode="json", exclude_none=True)
 
 
-def _flat(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+def flat(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """A config's values under their dotted keys."""
+    dotted = {}
     for key, value in table.items():
-        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
-    return flat
+        dotted |= flat(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
+    return dotted

@@ -9,15 +9,13 @@ from forkwise import peers
 from forkwise.models.chat import ChatFormat
 from forkwise.runs.config import Config
 from forkwise.runs.display import Display
-from forkwise.runs.findings import findings
+from forkwise.runs.findings import STEPS_BEFORE_WARNING, findings
 from forkwise.runs.folder import Line, RunFolder
 from forkwise.runs.records import group_record, json_values
 from forkwise.runs.sources import Batch
 from forkwise.runs.trackers import TRACKERS, Tracker
 
 logger = logging.getLogger(__name__)
-
-_STEPS_BEFORE_WARNING = 3
 
 
 class Journal:
@@ -26,6 +24,7 @@ class Journal:
     ) -> None:
         """Goes on from `step`."""
         self._folder, self._settings, self._chats = folder, config.log, chats
+        self._stored = config.model_dump(mode="json", exclude_none=True)
         self._warned: set[str] = set()
         self._trackers: list[Tracker] = []
 
@@ -71,8 +70,8 @@ class Journal:
         for tracker in self._trackers:
             for line in lines:
                 tracker.log(line)
-        if lines[-1]["step"] >= _STEPS_BEFORE_WARNING:
-            for metric, message in findings(self.lines).items():
-                if metric not in self._warned:
-                    self._warned.add(metric)
-                    logger.warning(message)
+        since = max(STEPS_BEFORE_WARNING, lines[-1]["step"])
+        for metric, finding in findings(self.lines, self._stored, since=since).items():
+            if metric not in self._warned:
+                self._warned.add(metric)
+                logger.warning("%s", finding)

@@ -1,0 +1,42 @@
+"""`forkwise report`."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from forkwise.errors import UserError
+from forkwise.report import Report, is_report, write_report
+from forkwise.report.history import config_of
+from forkwise.report.settings import ReportSettings
+from forkwise.runs.folder import RunFolder, writing
+
+
+def report(runs: Sequence[str], out: str | None, given: Mapping[str, Any]) -> Report:
+    """By default the page is a single run's own `report.html`, or else `report.html` here."""
+    try:
+        settings = ReportSettings.model_validate(given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = f"Setting {first['loc'][0]}" if first["loc"] else "Settings"
+        raise UserError(f"{key}: {first['msg'].removeprefix('Value error, ')}") from error
+    paths = [Path(run).expanduser() for run in runs]
+    for path in paths:
+        config_of(path)
+    if settings.steps:
+        _check_saved(paths, *settings.steps)
+    page = Path(out).expanduser() if out else (paths[0] if len(paths) == 1 else Path()) / "report.html"
+    with writing(page):
+        if page.exists() and not (page.is_file() and is_report(page)):
+            raise UserError(f"{page} exists, and is no report of runs. Name a new file with --out.")
+    return write_report(paths, page, settings)
+
+
+def _check_saved(paths: Sequence[Path], first: int, last: int) -> None:
+    saved = {step for path in paths for step in RunFolder(path).rollout_files()}
+    if not any(first <= step <= last for step in saved):
+        nearest = min(saved, key=lambda step: min(abs(step - first), abs(step - last)), default=None)
+        asked = f"step {first}" if first == last else f"steps {first} to {last}"
+        remedy = "No step has any." if nearest is None else f"The nearest step that has some is {nearest}."
+        raise UserError(f"No groups of {asked} are saved. {remedy}")

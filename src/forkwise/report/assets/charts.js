@@ -1,0 +1,85 @@
+// All calls to Plotly.
+
+const PALETTE = ["#2563c9", "#e0761a", "#14927a", "#b8479b", "#7a5cd6", "#8a6a3b", "#2ba3c7", "#6b7280"];
+const colourOf = (index) => PALETTE[index % PALETTE.length];
+
+/** Plotly reads tags in its labels, and names come from users. */
+const literal = (text) => String(text).replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+
+/** Draws once the box is in the page and has a width. */
+function plot(box, traces, { x, y, ...more }) {
+  const axis = ({ title, ...own }) => ({
+    title: { text: literal(title), standoff: 8 },
+    gridcolor: "#edf0f4", linecolor: "#c9d0da", zeroline: false, automargin: true, ...own,
+  });
+  const layout = {
+    margin: { l: 48, r: 16, t: 8, b: 44 },
+    font: { family: getComputedStyle(document.body).fontFamily, size: 12, color: "#4b5565" },
+    xaxis: axis(x), yaxis: axis(y), showlegend: false, hovermode: "closest",
+    hoverlabel: { namelength: -1 }, legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" }, ...more,
+  };
+  const config = { responsive: true, displaylogo: false, modeBarButtons: [["toImage", "resetScale2d"]] };
+  queueMicrotask(() => Plotly.react(box, traces, layout, config));
+  return box;
+}
+
+const AXES = [["step", "Steps"], ["tokens", "Generated tokens"], ["seconds", "Wall-clock time"]];
+
+/** One line for each series that `pick` finds a curve in. */
+function plotCurves(box, pick, axis, y) {
+  const [size, unit] = axis === "seconds" ? timeUnit(most(DATA.runs.map((run) => run.seconds))) : [1];
+  const traces = DATA.series.flatMap((series, index) => {
+    const curve = pick(series);
+    if (!curve) return [];
+    const x = curve[axis].map((value) => value / size), color = colourOf(index), name = literal(series.label);
+    const format = y.tickformat ? percent : number;
+    const text = curve.step.map((step, at) => {
+      const range = curve.low && ` (${format(curve.low[at])} to ${format(curve.high[at])}, ${counted(curve.seeds[at], "seed")})`;
+      const cost = `step ${step}, ${number(curve.tokens[at])} tokens, ${duration(curve.seconds[at])}`;
+      return `${name}: ${format(curve.mean[at])}${range ?? ""}<br>${cost}`;
+    });
+    const mode = x.length > 40 ? "lines" : "lines+markers";
+    const line = { x, y: curve.mean, name, text, hoverinfo: "text", mode, line: { color, width: 2 }, marker: { size: 6 } };
+    if (!curve.low) return [line];
+    const band = {
+      x: [...x, ...x.toReversed()], y: [...curve.high, ...curve.low.toReversed()],
+      fill: "toself", fillcolor: `${color}26`, mode: "none", hoverinfo: "skip", showlegend: false,
+    };
+    return [band, line];
+  });
+  const title = { step: "step", tokens: "tokens generated so far", seconds: `time in training steps (${unit})` }[axis];
+  const fewSteps = axis === "step" && most(DATA.runs.map((run) => run.steps)) < 8;
+  return plot(box, traces, { x: { title, rangemode: "tozero", ...(fewSteps && { dtick: 1 }) }, y, showlegend: true });
+}
+
+/** `lines` are evaluations, each with a `name` and a `color`. An `earlier` one is dotted. */
+function reliabilityChart(lines) {
+  const diagonal = { x: [0, 1], y: [0, 1], mode: "lines", line: { color: "#aab2bf", width: 1 }, hoverinfo: "skip", name: "perfect" };
+  const traces = lines.map(({ reliability: bins, name, color, earlier }) => {
+    const total = sum(bins.map((bin) => bin.count));
+    return {
+      x: bins.map((bin) => bin.confidence), y: bins.map((bin) => bin.accuracy), name: literal(name),
+      text: bins.map((bin) => `${counted(bin.count, "response")} said ${percent(bin.confidence)}, and ${percent(bin.accuracy)} were right`),
+      hoverinfo: "text", mode: "lines+markers", line: { color, width: 2, dash: earlier ? "dot" : "solid" },
+      marker: { size: bins.map((bin) => 5 + 22 * Math.sqrt(bin.count / total)), symbol: earlier ? "circle-open" : "circle" },
+    };
+  });
+  const share = { range: [-0.06, 1.06], tickformat: ".0%" };
+  const axes = { x: { title: "stated confidence", ...share }, y: { title: "share that is right", ...share } };
+  return plot(el("div.chart.square"), [diagonal, ...traces], { ...axes, showlegend: true });
+}
+
+/** A response's value curve, over the signals that try to find its turns. */
+function valueChart({ values, signals = {} }) {
+  const scores = Object.entries(signals).map(([name, { positions, scores }], index) => {
+    const low = least(scores.filter(known)), span = most(scores.filter(known)) - low || 1;
+    return {
+      x: positions, y: scores.map((score) => (known(score) ? (score - low) / span : null)), name: literal(name),
+      text: scores.map((score) => `${literal(name)}: ${number(score)}`), hoverinfo: "text",
+      mode: "lines+markers", line: { color: colourOf(index), width: 1, dash: "dot" }, marker: { size: 5 },
+    };
+  });
+  const curve = { x: values.positions, y: values.values, name: "value", mode: "lines+markers", line: { color: "#111827", width: 3 } };
+  const y = { title: "value, and scaled scores", range: [-0.05, 1.05] };
+  return plot(el("div.chart.low"), [curve, ...scores], { x: { title: "token" }, y, showlegend: true });
+}

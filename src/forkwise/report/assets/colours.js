@@ -1,0 +1,89 @@
+// The ways to colour tokens. Each reads a value for each of a member's own tokens, and scales to the group.
+
+const tint = (rgb, strength) => `rgba(${rgb}, ${strength.toFixed(3)})`;
+const ORANGE = "249, 128, 16", BLUE = "37, 118, 235", RED = "232, 62, 84", GREEN = "22, 163, 110";
+const BLOCK_TINTS = [BLUE, ORANGE, GREEN, "168, 85, 247", RED].map((rgb) => tint(rgb, 0.2));
+
+/** A score covers the tokens up to the next position: one token, or a whole step. */
+function spread(member, positions, scores) {
+  const values = member.pieces.map(() => null);
+  const byToken = positions.some((position, index) => positions[index + 1] === position + 1);
+  positions.forEach((position, index) => {
+    const end = positions[index + 1] ?? (byToken ? position + 1 : member.fork + values.length);
+    values.fill(scores[index], Math.max(0, position - member.fork), Math.max(0, end - member.fork));
+  });
+  return values;
+}
+
+function scale(from, to, colours) {
+  return el("span.scale", from, el("i", { style: { background: `linear-gradient(to right, ${colours.join()})` } }), to);
+}
+
+function rising(values, rgb) {
+  const low = least(values), high = most(values);
+  return {
+    paint: (value) => tint(rgb, 0.04 + 0.7 * (high > low ? (value - low) / (high - low) : 1)),
+    legend: () => scale(number(low), number(high), [tint(rgb, 0.04), tint(rgb, 0.74)]),
+  };
+}
+
+function diverging(values) {
+  const reach = most(values.map(Math.abs));
+  return {
+    paint: (value) => tint(value > 0 ? BLUE : RED, reach && (0.48 * Math.abs(value)) / reach),
+    legend: () => (reach ? scale(signed(-reach), signed(reach), [tint(RED, 0.48), "#fff", tint(BLUE, 0.48)]) : "All are 0: this group teaches nothing."),
+  };
+}
+
+function signalColouring(label, noted) {
+  return {
+    label, shade: (values) => rising(values, ORANGE),
+    help: "The darker, the better a place to fork. Only first responses are scored.",
+    read: (member) => noted(member) && spread(member, noted(member).positions, noted(member).scores),
+  };
+}
+
+const isSelected = (member) => "weight" in member.notes;
+const blockAt = (member, position) => member.verdict.blocks.find((block) => position < block.end)?.name;
+
+function candidateColourings(members) {
+  const signals = distinct(members.flatMap((member) => Object.keys(member.notes.signals ?? {})));
+  return [
+    {
+      label: "Value", shade: () => rising([0, 1], GREEN),
+      help: "The share of fresh continuations from that step on that end right.",
+      read: (member) => member.notes.values && spread(member, member.notes.values.positions, member.notes.values.values),
+    },
+    signalColouring("Fork signal", (member) => member.notes.signal),
+    ...signals.map((name) => signalColouring(name, (member) => member.notes.signals?.[name])),
+    {
+      label: "Supervised tokens", hover: "supervised, with weight",
+      help: "Training imitates the coloured tokens, and skips the rest.",
+      read: (member) => isSelected(member) && member.advantages,
+      shade: () => ({ paint: () => tint(GREEN, 0.3), legend: () => null }),
+    },
+    {
+      label: "Advantage", shade: diverging, format: signed,
+      help: "Training makes blue tokens likelier, and red ones less likely.",
+      read: (member) => !isSelected(member) && member.advantages,
+    },
+    {
+      label: "Block", format: String, help: "Each block has a reward of its own.",
+      read: (member) => member.verdict.blocks.length > 0 && member.pieces.map((_, index) => blockAt(member, member.fork + index)),
+      shade: (values) => {
+        const names = distinct(values), paint = (name) => BLOCK_TINTS[names.indexOf(name) % BLOCK_TINTS.length];
+        return { paint, legend: () => names.map((name) => el("span.keyed", el("i", { style: { background: paint(name) } }), name)) };
+      },
+    },
+  ];
+}
+
+/** Those that these members have values for, the likeliest to be wanted first. */
+function colouringsFor(members) {
+  return candidateColourings(members).flatMap(({ read, shade, ...colouring }) => {
+    const masked = (member) => (read(member) || []).map((value, index) => (member.written[index] ? value : null));
+    const values = new Map(members.map((member) => [member, masked(member)]));
+    const all = [...values.values()].flat().filter(known);
+    return all.length ? [{ format: number, ...colouring, ...shade(all), at: (member, index) => values.get(member)[index] }] : [];
+  });
+}

@@ -1,0 +1,71 @@
+// One problem: its prompt, its hints and its trees.
+
+const FAULTS = { missing: "no hint was found", empty: "it is empty", leak: "it gives the answer away", too_long: "it is too long" };
+const preferences = { colouring: null, whole: false };
+
+async function unpack(packed) {
+  const bytes = Uint8Array.from(atob(packed), (character) => character.charCodeAt(0));
+  const records = await new Response(new Response(bytes).body.pipeThrough(new DecompressionStream("gzip"))).json();
+  for (const record of records) for (const each of [record, record.replaces].filter(known)) link(each.members);
+  return records;
+}
+
+function promptBox({ prompt, reference }) {
+  const messages = typeof prompt === "string" ? [{ role: "prompt", content: prompt }] : prompt;
+  const rows = messages.map(({ role, content }) => [messages.length > 1 ? role : "prompt", content]);
+  return el("div.prompt", facts([...rows, ["reference", reference]]));
+}
+
+function hintsTable(hinter, rescued) {
+  const rows = hinter.members.map(({ notes, verdict }) => [
+    [notes.chosen === true && el("span.pill.chosen", "chosen"), notes.hint ? el("span.hint", visible(notes.hint)) : null,
+      notes.invalid && el("span.pill.failed", `invalid: ${FAULTS[notes.invalid] ?? notes.invalid}`)],
+    percent(notes.pass_rate), number(notes.reliance), number(verdict.reward),
+  ]);
+  return [
+    el("h4", rescued ? "Hints: every response was wrong, and a hint rescued the problem" : "Hints: every response was wrong, and no hint gave a mix of right and wrong"),
+    table(["hint", "right with it", "reliance", "hinter's reward"], rows),
+    note("Reliance is how much likelier the hint makes the right responses, in nats a token. The lower, the more of the lesson holds without the hint."),
+  ];
+}
+
+/** A record's trees under their controls. Changing those draws the trees again. */
+function treesOf(record) {
+  const colourings = colouringsFor(record.members);
+  const legend = el("div.legend"), trees = el("div");
+  const find = (label) => colourings.find((each) => each.label === label);
+  let colouring = preferences.colouring === "None" ? undefined : find(preferences.colouring) ?? colourings[0];
+  const draw = () => {
+    legend.replaceChildren(el("span", colouring?.legend()), colouring?.help ?? "");
+    trees.replaceChildren(forest(record, { colouring, colourings, whole: preferences.whole }));
+  };
+  const labels = [...colourings.map((each) => each.label), "None"];
+  const choice = switcher("Colour by", labels.map((label) => [label, label]), colouring?.label ?? "None", (label) => {
+    colouring = find((preferences.colouring = label));
+    draw();
+  });
+  const whole = el("input", { type: "checkbox", checked: preferences.whole });
+  whole.onchange = () => { preferences.whole = whole.checked; draw(); };
+  const isLong = record.members.some((member) => member.pieces.length >= 3 * KEPT_AT_EACH_END);
+  draw();
+  return [el("div.controls", colourings.length > 0 && choice, isLong && el("label", whole, "Whole text"), legend), trees];
+}
+
+function groupView(entry, [main, ...others]) {
+  const right = main.members.filter((member) => member.verdict.correct).length;
+  const hinter = others.find((record) => record.policy === "hinter");
+  const untrained = known(entry.step) && main.members.every((member) => !member.advantages);
+  const forked = main.members.some((member) => known(member.parent));
+  const aside = (title, record) => folded(title, () => [promptBox(record), treesOf(record)]);
+  return [
+    el("h3", placeOf(entry), el("small", `${visible(main.origin)} · ${right} of ${main.members.length} right`, untrained && " · dropped, and not trained on")),
+    promptBox(main.replaces ?? main),
+    hinter && hintsTable(hinter, known(main.replaces)),
+    hinter && el("h4", main.replaces ? "Responses with the chosen hint" : "Responses without a hint"),
+    treesOf(main),
+    note(forked && "The dark line follows the response as it was first sampled, and the light ones lead to branches. ",
+      "Hover over a token for its values, and click a verdict for the grader's details."),
+    main.replaces && aside("The responses without a hint", main.replaces),
+    others.map((record) => aside(`What the ${record.policy} was asked, and its replies`, record)),
+  ];
+}

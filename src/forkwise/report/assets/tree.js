@@ -1,0 +1,98 @@
+// A group as a tree: text flows from each root, and splits where a branch was sampled.
+
+const SIDEWAYS_TOKENS = 160, SIDEWAYS_FORKS = 3;
+const NOTES_SHOWN_ELSEWHERE = ["signal", "signals", "values", "reflection", "resampled"];
+
+/** Gives each member its `branches` by position, and in an episode the number of each turn by where it starts. */
+function link(members) {
+  for (const member of members) member.branches = new Map();
+  for (const member of members.toSorted((a, b) => a.fork - b.fork)) {
+    let parent = members[member.parent];
+    while (parent && member.fork < parent.fork) parent = members[parent.parent];
+    parent?.branches.set(member.fork, [...(parent.branches.get(member.fork) ?? []), member]);
+  }
+  if (members.every((member) => member.written.every(Boolean))) return;
+  const writtenBy = (member) =>
+    known(member.parent) ? [...writtenBy(members[member.parent]).slice(0, member.fork), ...member.written] : member.written;
+  for (const member of members) {
+    const starts = writtenBy(member).flatMap((written, at, all) => (written && !all[at - 1] ? [at] : []));
+    member.turns = new Map(starts.map((at, index) => [at - member.fork, index + 1]));
+  }
+}
+
+/** The member, and all that branch off it at or after a position. */
+const leavesFrom = (member, position) =>
+  [member, ...[...member.branches].filter(([at]) => at >= position).flatMap(([, own]) => own.flatMap((each) => leavesFrom(each, 0)))];
+
+const forksDeep = (member) =>
+  most([0, ...[...member.branches.values()].flatMap((own, index) => own.map((each) => index + 1 + forksDeep(each)))]);
+
+function facts(pairs) {
+  const given = pairs.filter(([, value]) => known(value) && value !== "");
+  return el("dl.facts", given.map(([key, value]) => [el("dt", key), el("dd", visible(anyValue(value)))]));
+}
+
+function verdictOf(member, isHint) {
+  const { verdict, notes } = member;
+  const words = isHint ? ["✓ helps", "✗ no help"] : ["✓ right", "✗ wrong"];
+  const [kind, word] = !known(verdict.reward) ? ["failed", "? ungraded"] : verdict.correct ? ["right", words[0]] : ["wrong", words[1]];
+  const advantages = distinct((member.advantages ?? []).filter(known));
+  const remarks = [
+    known(verdict.reward) && !verdict.blocks.length && verdict.reward !== +verdict.correct && `reward ${number(verdict.reward)}`,
+    advantages.length === 1 && (isSelected(member) ? `weight ${number(advantages[0])}` : `adv. ${signed(advantages[0])}`),
+    member.truncated && "cut off",
+  ].filter(Boolean);
+  return el("button.verdict", { title: "Show the grader's details" }, el(`span.pill.${kind}`, word), el("small", remarks.join(", ")));
+}
+
+function detailsOf({ verdict, notes, fork, pieces }) {
+  const resampled = Object.entries(notes.resampled ?? {}).map(([block, draws]) => [
+    note(`The block “${block}”, sampled again ${counted(draws.length, "time")} for its baseline:`),
+    facts(draws.map((draw) => [`reward ${number(draw.reward)}`, draw.text || " "])),
+  ]);
+  const own = Object.entries(notes).filter(([key]) => !NOTES_SHOWN_ELSEWHERE.includes(key));
+  const pairs = [["answer", verdict.answer], ["reward", verdict.reward], ["feedback", verdict.feedback], ["tokens", fork + pieces.length]];
+  return el("div.details", facts([...pairs, ...Object.entries(verdict.components), ...own]), resampled);
+}
+
+function leaf(member, text, view) {
+  const { error, feedback } = member.verdict;
+  const verdict = verdictOf(member, view.isHint);
+  const asides = [error && el("p.error", visible(`The grader failed: ${error}`)), member.turns && feedback && note(visible(feedback))];
+  const segment = el("div.segment", text, asides.filter(Boolean));
+  let details;
+  verdict.onclick = () => (details?.isConnected ? details.remove() : segment.append((details = detailsOf(member))));
+  return el("div.node.leaf", segment, verdict);
+}
+
+/** A member from a position on. `positions` are those of its forks that are still to come. */
+function subtree(member, start, positions, view) {
+  const [at, ...later] = positions;
+  const text = passage(member, start - member.fork, known(at) ? at - member.fork : member.pieces.length, view);
+  if (!known(at)) return leaf(member, text, view);
+  const leaves = leavesFrom(member, at), signal = member.notes.signal;
+  const score = signal?.scores[signal.positions.indexOf(at)];
+  const caption = el("div.fork", el("b", `fork at token ${at}`), known(score) && el("span", `signal ${number(score)}`),
+    el("span", `${leaves.filter((each) => each.verdict.correct).length} of ${leaves.length} right`));
+  const onward = subtree(member, at, later, view);
+  onward.classList.add("onward");
+  const branches = el("div.branches", onward, member.branches.get(at).map((each) => tree(each, view)));
+  return el("div.node", el("div.stem", el("div.segment", text, caption)), branches);
+}
+
+const tree = (member, view) => subtree(member, member.fork, [...member.branches.keys()], view);
+
+/** Short trees grow to the right. Long ones grow down, where their text has the page's width. */
+function forest({ members, policy }, view) {
+  const roots = members.filter((member) => !known(member.parent));
+  const forked = roots.length < members.length;
+  const sideways = members.every((member) => member.fork + member.pieces.length <= SIDEWAYS_TOKENS && !member.turns)
+    && roots.every((root) => forksDeep(root) <= SIDEWAYS_FORKS);
+  return el(sideways ? "div.forest.sideways" : "div.forest.downward", roots.map((root, index) => el(
+    forked ? "div.root.forked" : "div.root",
+    forked && el("h4", `Response ${index + 1}`, root.branches.size > 0 && " and its branches"),
+    root.notes.values && valueChart(root.notes),
+    tree(root, { ...view, isHint: policy === "hinter" }),
+    known(root.notes.reflection) && el("div.reflection", el("span.tag", "the model's reflection"), visible(root.notes.reflection)),
+  )));
+}

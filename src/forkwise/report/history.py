@@ -1,0 +1,98 @@
+"""A run as its folder tells it. Nothing is imported or loaded for it, so a copy of the folder will do."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from forkwise.errors import UserError
+from forkwise.runs.config import FORMAT
+from forkwise.runs.findings import STEPS_BEFORE_WARNING, findings
+from forkwise.runs.folder import Line, RunFolder
+from forkwise.runs.layers import Table
+from forkwise.runs.selections import Selection
+
+_CALIBRATION = ("step", "dataset", "reliability", "ece", "brier", "brier_constant", "auroc", "confidence_missing")
+
+
+@dataclass(frozen=True)
+class History:
+    name: str
+    folder: RunFolder
+    config: Table
+    steps: list[Line]
+    """The training lines, from step 1. A resumed run has dropped those of the steps that it did again."""
+    evaluations: list[Line]
+
+    @classmethod
+    def read(cls, path: Path, name: str) -> "History":
+        folder, config = RunFolder(path), config_of(path)
+        try:
+            lines = sorted(folder.metrics(), key=lambda line: line["step"])
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise UserError(f"Can't read {path / 'metrics.jsonl'}: {error!r}") from error
+        steps = [line for line in lines if "tokens_trained" in line]
+        return cls(name, folder, config, steps, [line for line in lines if "eval_accuracy" in line])
+
+    @cached_property
+    def costs(self) -> np.ndarray:
+        """[1 + steps, 2]: the tokens generated and the seconds in each step. An offline run pays for its pool first."""
+        costs = np.array([(0, 0), *((line["tokens_generated"], line["seconds"]) for line in self.steps)], dtype=float)
+        costs[1:2, 0] += self._pool_tokens()
+        return costs
+
+    def summary(self) -> dict[str, Any]:
+        spent, last = self.costs.cumsum(axis=0), len(self.steps)
+        found = findings(self.steps, self.config, since=min(STEPS_BEFORE_WARNING, last))
+        timed = {key for line in self.steps for key in line if key.startswith(("seconds", "tokens_"))}
+        return {
+            "name": self.name,
+            "method": self.config["method"],
+            "model": self.config.get("model", {}).get("name"),
+            "task": self.config.get("task", {}).get("kind"),
+            "offline": "offline" in self.config,
+            "finished": (self.folder.path / "model").exists(),
+            "steps": last,
+            "tokens": spent[-1, 0],
+            "seconds": spent[-1, 1],
+            "per_step": {key: sum(line.get(key) or 0 for line in self.steps) / last for key in sorted(timed)},
+            "findings": [{"metric": metric, **asdict(finding)} for metric, finding in found.items()],
+            "evaluations": [
+                {"dataset": line["dataset"], "step": line["step"], "accuracy": line["eval_accuracy"]}
+                | dict(zip(("tokens", "seconds"), spent[min(line["step"], last)], strict=True))
+                for line in self.evaluations
+            ],
+            "calibration": [{key: line.get(key) for key in _CALIBRATION} for line in self._first_and_last_calibrated()],
+        }
+
+    def _first_and_last_calibrated(self) -> list[Line]:
+        lines = [line for line in self.evaluations if "reliability" in line]
+        return [line for line in lines if line["step"] in (lines[0]["step"], lines[-1]["step"])]
+
+    def _pool_tokens(self) -> int:
+        if "offline" not in self.config:
+            return 0
+        made = Selection.named(self.config["offline"].get("selection") or str(self.folder.path)).provenance()
+        return made.funnel.tokens_generated if made else 0
+
+
+def config_of(run: Path) -> Table:
+    config = RunFolder(run).stored_config()
+    if not config or "method" not in config:
+        raise UserError(f"{run} is no run: name a folder that `forkwise train` wrote, with its config.toml.")
+    if config.get("format", FORMAT) > FORMAT:
+        raise UserError(f"{run} has format {config['format']}, and this forkwise reads {FORMAT}. Upgrade it.")
+    return config
+
+
+def read_histories(paths: Sequence[Path]) -> list[History]:
+    """Each run once, under the shortest end of its path that tells all of them apart."""
+    given = {path.resolve(): path for path in paths}
+    for depth in range(1, 1 + max(len(path.parts) for path in given)):
+        names = [str(Path(*path.parts[-depth:])) for path in given]
+        if len(set(names)) == len(names):
+            break
+    return list(map(History.read, given.values(), names))

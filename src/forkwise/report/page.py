@@ -1,0 +1,42 @@
+"""Puts data, styles and scripts in one HTML file. Data enters only as JSON, and the scripts show it only as text."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from plotly.offline import get_plotlyjs
+
+_ASSETS = Path(__file__).parent / "assets"
+_SCRIPTS = ("dom", "terms", "charts", "tables", "overview", "colours", "text", "tree", "group", "shelf", "main")
+_POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
+"""The browser itself refuses the page any request."""
+
+
+def as_json(value: Any) -> str:
+    """With no `<` in it, nothing in it can end its script element."""
+    return json.dumps(value, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
+
+
+def opening(kind: str) -> bytes:
+    """How each page of a kind begins."""
+    return f'<!doctype html>\n<html lang="en" data-forkwise="{kind}">\n'.encode()
+
+
+def page(kind: str, data: Mapping[str, Any], *, charts: bool) -> bytes:
+    """Plotly is most of a small page's size, so only one with `charts` has it."""
+    script = "\n".join((_ASSETS / f"{name}.js").read_text("utf-8") for name in _SCRIPTS)
+    parts = [
+        '<meta charset="utf-8">',
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        '<link rel="icon" href="data:,">',
+        "<title>forkwise</title>",
+        f"<style>{(_ASSETS / 'page.css').read_text('utf-8')}</style>",
+        "<body><noscript>This report needs JavaScript.</noscript>",
+        f'<script type="application/json" id="data">{as_json(data)}</script>',
+        f"<script>{get_plotlyjs()}</script>" if charts else "",
+        f'<script type="module">{script}</script>',
+        "</body></html>\n",
+    ]
+    return opening(kind) + "\n".join(parts).encode()

@@ -1,0 +1,27 @@
+"""What `forkwise report` can be told."""
+
+import re
+from typing import Any
+
+from pydantic import Field, PositiveFloat, field_validator
+
+from forkwise.settings import Settings
+
+
+class ReportSettings(Settings):
+    steps: tuple[int, int] | None = None
+    """Takes the saved groups of this step only, or of a range such as 100-120. The curves always show all steps."""
+    max_mb: PositiveFloat = 14
+    """The page takes as many saved groups as keep it under this size."""
+    target: float | None = Field(None, ge=0, le=1)
+    """The accuracy whose cost the page opens with. By default, the best that all runs reach."""
+
+    @field_validator("steps", mode="before")
+    @classmethod
+    def _read_range(cls, given: Any) -> Any:
+        if not isinstance(given, str | int):
+            return given
+        match = re.fullmatch(r"(\d{1,12})(?:-(\d{1,12}))?", str(given))
+        if not match or int(match[1]) > int(match[2] or match[1]):
+            raise ValueError(f"expected a step or a rising range, such as 120 or 100-120, not '{given}'")
+        return int(match[1]), int(match[2] or match[1])

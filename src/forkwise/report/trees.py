@@ -1,0 +1,113 @@
+"""Saved groups, packed for the page: as many as fit, spread over each run. The page unpacks one when it is opened."""
+
+import base64
+import gzip
+import itertools
+import json
+import logging
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from forkwise.errors import UserError
+from forkwise.report.history import History
+from forkwise.report.page import as_json
+from forkwise.runs.records import FORMAT
+from forkwise.trajectories import Problem
+
+logger = logging.getLogger(__name__)
+
+Record = Mapping[str, Any]
+Entry = dict[str, Any]
+
+_QUESTION_CHARS = 100
+
+
+def entry_of(records: Sequence[Record]) -> Entry:
+    """One problem's groups, the main policy's first, with what the page lists and filters them by."""
+    main = records[0]
+    members = main["members"]
+    packed = gzip.compress(json.dumps(list(map(_without_ids, records))).encode(), compresslevel=6, mtime=0)
+    return {
+        "origin": main["origin"],
+        "question": Problem((main["replaces"] or main)["prompt"]).question[:_QUESTION_CHARS],
+        "signal": main["notes"].get("signal"),
+        "outcomes": "".join(_outcome(member["verdict"]) for member in members),
+        "cut": any(member["truncated"] for member in members),
+        "hinted": main["replaces"] is not None,
+        "packed": base64.b64encode(packed).decode(),
+    }
+
+
+def _outcome(verdict: Record) -> str:
+    return "?" if verdict["reward"] is None else "+" if verdict["correct"] else "-"
+
+
+def _without_ids(record: Record) -> Record:
+    members = [{key: value for key, value in member.items() if key != "ids"} for member in record["members"]]
+    return {**record, "members": members, "replaces": record["replaces"] and _without_ids(record["replaces"])}
+
+
+@dataclass
+class Shelf:
+    """What a page holds of its runs' saved groups."""
+
+    entries: list[Entry] = field(default_factory=list)
+    saved_steps: int = 0
+    complete: bool = True
+    """Whether there was room for all."""
+
+
+def shelve(runs: Sequence[History], steps: tuple[int, int] | None, room: float) -> Shelf:
+    """Each saved step gets its share of `room` bytes, or at least one problem while any room is left."""
+    files = [file for turn in itertools.zip_longest(*(_files(run, steps) for run in runs)) for file in turn if file]
+    shelf, unread = Shelf(saved_steps=len(files)), sum(file.size for file in files)
+    for file in files:
+        share, unread = room * file.size / max(unread, 1), unread - file.size
+        for count, entry in enumerate(_entries(file)):
+            size = len(as_json(entry)) + 1
+            if size > (share if count else room):
+                shelf.complete = False
+                if not count:
+                    return shelf
+                break
+            shelf.entries.append(entry)
+            share, room = share - size, room - size
+    return shelf
+
+
+@dataclass(frozen=True)
+class _File:
+    run: str
+    step: int
+    path: Path
+    size: int
+
+
+def _files(run: History, steps: tuple[int, int] | None) -> Iterator[_File]:
+    """The last, the first, and then ever finer between them, so that any start of this order spans the run."""
+    saved = [item for item in run.folder.rollout_files().items() if not steps or steps[0] <= item[0] <= steps[1]]
+    bits = len(saved).bit_length()
+    for index in sorted(range(len(saved)), key=lambda index: (index < len(saved) - 1, f"{index:0{bits}b}"[::-1])):
+        step, path = saved[index]
+        try:
+            yield _File(run.name, step, path, path.stat().st_size)
+        except FileNotFoundError:  # A run that is going may thin its steps out at any time.
+            continue
+
+
+def _entries(file: _File) -> Iterator[Entry]:
+    """Reads no further than it is asked to."""
+    try:
+        with gzip.open(file.path, "rt") as lines:
+            for problem, own in itertools.groupby(map(json.loads, lines), key=lambda record: record["problem"]):
+                records = list(own)
+                if (version := records[0]["format"]) > FORMAT:
+                    raise UserError(f"{file.path} has format {version}, and this forkwise reads {FORMAT}. Upgrade it.")
+                yield {"run": file.run, "step": file.step, "problem": problem, **entry_of(records)}
+    except FileNotFoundError:
+        return
+    except (OSError, EOFError, ValueError, LookupError, TypeError, zlib.error) as error:
+        logger.warning("The report leaves out what it can't read of %s: %r", file.path, error)
