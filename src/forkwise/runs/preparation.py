@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING, Any
 from forkwise import peers, terminal
 from forkwise.errors import UserError
 from forkwise.models.chat import ChatFormat
+from forkwise.offline.demonstrations import demonstrations_of
 from forkwise.offline.funnel import Diagnosis
 from forkwise.offline.solutions import check_solutions, solutions_of
 from forkwise.runs.config import Config
 from forkwise.runs.folder import RunFolder, replace_file
 from forkwise.runs.pools import Plan, Pool, check_tokenizer
 from forkwise.runs.selections import Examples, Provenance, Selection, rules_of
+from forkwise.tasks.agents.base import EpisodicTask
 from forkwise.tasks.data import ProblemSet
 from forkwise.trajectories import Problem, Sample
 
@@ -61,7 +63,8 @@ def check_inputs(config: Config, folder: Path, train: ProblemSet | None, chat: C
         return
     if offline.uses_solutions:
         assert train
-        check_solutions(train)
+        if not config.task.finds_solutions:
+            check_solutions(train)
     elif offline.selection:
         made = _provenance(selection := Selection.named(offline.selection))
         check_tokenizer(made.tokenizer, made.model, chat, selection.folder)
@@ -120,7 +123,10 @@ def offline_examples(bench: Bench, folder: Path) -> Sequence[Sequence[Sample]]:
     assert offline
     if offline.uses_solutions:
         assert bench.train
-        return solutions_of(replace(bench.train, problems=training_problems(bench, folder)), chat)
+        problems = training_problems(bench, folder)
+        if isinstance(config.task, EpisodicTask):
+            return demonstrations_of(problems, bench.policy, bench.grader)
+        return solutions_of(replace(bench.train, problems=problems), chat)
     if offline.selection:
         made = _provenance(selection := Selection.named(offline.selection))
         _say_what_is_trained(selection, made.rules, offline.rules())

@@ -24,17 +24,17 @@ def taught(folder, tokenizer, chats, steps, **template_args):
 
 @pytest.fixture(scope="module")
 def wanderer(tmp_path_factory, tokenizer):
-    """It follows about two signs in three."""
+    """It follows two signs in three, and goes back at the others."""
     rng, chats = random.Random(0), []
     for row in maze.ROWS * 100:
         chat = []
         for way in row["route"]:
-            taken = way if rng.random() < 0.4 else rng.choice(["left", "right"])
+            taken = rng.choice([way, way, "back"])
             chat.append({"role": "user", "content": f"A sign points {way}."})
             chat.append({"role": "assistant", "content": f"I go {taken}"})
         chat[0]["content"] = f"{row['prompt']}\n\n{chat[0]['content']}"
         chats.append(chat)
-    return taught(tmp_path_factory.mktemp("wanderer"), tokenizer, chats, steps=120)
+    return taught(tmp_path_factory.mktemp("wanderer"), tokenizer, chats, steps=130)
 
 
 @pytest.fixture
@@ -90,7 +90,7 @@ def test_sft_imitates_the_actions_of_solutions_and_no_observation(job, wanderer)
 
 
 def test_selection_and_hints_run_on_episodes(job, tmp_path):
-    [step] = steps_of(forkwise.train(**job | {"method": "gist", "steps": 1, "offline.temperatures": [1.0, 2.0]}))
+    [step] = steps_of(forkwise.train(**job | {"method": "gist", "steps": 1, "offline.temperatures": [1.0, 0.9]}))
     assert step["grad_norm"] > 0
     rows = [row | {"solution": "\n".join(row["route"])} for row in maze.ROWS]
     hill = {"method": "hill", "data": rows, "rollout.group_size": 2, "hints.sampling.max_tokens": 4}
