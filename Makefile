@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: quickstart test lint
+.PHONY: quickstart test test-vllm lint
 
 quickstart: .venv/installed
 	$(BIN)/forkwise train quickstart
@@ -10,11 +10,17 @@ quickstart: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest
 
+test-vllm: .venv/installed-dev .venv-vllm/installed
+	$(BIN)/pytest tests/samplers/vllm/against_vllm.py -v -s
+
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+.venv-vllm/installed: tests/samplers/vllm/install_server.sh
+	PYTHON=$(PYTHON) sh $< .venv-vllm
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -8,7 +8,7 @@ from forkwise.blocks.formats import Confidence
 from forkwise.credit.blockwise import Blockwise
 from forkwise.credit.group import GroupCredit
 from forkwise.credit.tree import TreeCredit
-from forkwise.learner.passes import plan_passes
+from forkwise.learner.passes import into_passes, weigh
 from forkwise.tasks.math import MathTask
 from forkwise.trajectories import BlockVerdict, Group, Problem, Response, Rollout, Verdict
 
@@ -115,7 +115,7 @@ def test_the_loss_is_the_weighted_sum_of_block_means_averaged_over_responses():
     members = [rollout([1, -0.1, 2], lengths=(7, 2, 1)), rollout([0, -0.5, 1], lengths=(2, 4, 3))]
     [samples] = rule("group", "group", weights=(1, 0.5, 2)).assign([group(*members)])
     samples = [replace(sample, prompt_tokens=(index,)) for index, sample in enumerate(samples)]
-    [whole] = plan_passes(samples, "response", 99, 999, shared=True, skip_flat=False)
+    [whole] = into_passes(weigh(samples, "response", 99, skip_flat=False), 999, shared=True)
     expected = [1 / 7] * 7 + [0.5 / 2] * 2 + [2] + [1 / 2] * 2 + [0.5 / 4] * 4 + [2 / 3] * 3
     assert whole.shares == pytest.approx(np.array(expected) / 2)
 

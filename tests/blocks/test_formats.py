@@ -17,7 +17,8 @@ def stated(answer, confidence):
 
 def test_brier_and_bce_score_the_confidence_against_the_answer(graded):
     texts = [stated(7, 0.8), stated(8, " .8 "), stated(8, "1.0"), stated(7, 1)]
-    assert sum(rewards(graded(Confidence(), texts)), []) == pytest.approx([1, -0.04, 0, -0.64, 0, -1, 1, 0])
+    found = [reward for pair in rewards(graded(Confidence(), texts)) for reward in pair]
+    assert found == pytest.approx([1, -0.04, 0, -0.64, 0, -1, 1, 0])
     logs = [second for _, second in rewards(graded(Confidence(score="bce"), texts))]
     assert logs == pytest.approx([math.log(0.8), math.log(0.2), math.log(1e-3), math.log(0.999)])
 

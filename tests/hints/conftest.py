@@ -1,0 +1,45 @@
+import random
+
+import pytest
+
+from tests import tiny
+
+REPLIES = ["<hint>add</hint>", "<hint>count on</hint>", "<hint>carry</hint>", "<hint> </hint>", "no idea"]
+RESCUED_BY_HINTS = """
+import os, signal
+
+def lucky(completion_ids, prompts, trainer_state, **_):
+    if trainer_state.global_step == 2 and os.environ.get("DOOMED"):
+        os.kill(os.getpid(), signal.SIGKILL)
+    return [float("Hint: " in prompt and sum(ids) % 2) for ids, prompt in zip(completion_ids, prompts)]
+"""
+
+
+@pytest.fixture(scope="session")
+def hinter(tmp_path_factory):
+    """A model with a tokenizer of its own, which gives one of `REPLIES` to whatever it is asked."""
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.add_tokens(["<hint>", "</hint>", "add", "count on", "carry", "no idea"])
+    rng = random.Random(0)
+
+    def turn():
+        noise = tokenizer.decode(rng.choices(range(2, len(tokenizer)), k=rng.randrange(10, 40)))
+        return [{"role": "user", "content": noise}, {"role": "assistant", "content": rng.choice(REPLIES)}]
+
+    texts = tokenizer.apply_chat_template([turn() for _ in range(200)], tokenize=False)
+    network = tiny.teach(tiny.make_network("llama", tokenizer, initializer_range=0.05), tokenizer, texts, steps=120)
+    return tiny.save(network, tokenizer, tmp_path_factory.mktemp("hinter"))
+
+
+@pytest.fixture
+def hill(job, hinter, tmp_path):
+    """A job in which no unhinted rollout is right, and about half of the hinted ones are."""
+    (tmp_path / "rescue.py").write_text(RESCUED_BY_HINTS)
+    return job | {
+        "method": "hill",
+        "reward": {"functions": f"{tmp_path}/rescue.py:lucky", "task_weight": 0, "correct": "lucky"},
+        "rollout.group_size": 4,
+        "sampling.max_tokens": 12,
+        "sampling.temperature": 1.5,
+        "hints": {"model": hinter, "instruction": "Help.", "sampling": {"max_tokens": 6, "top_p": 1.0}},
+    }

@@ -1,0 +1,63 @@
+"""What the tests against the stand-in and against real vLLM share."""
+
+import contextlib
+
+import numpy as np
+import torch
+
+import forkwise
+from forkwise.models.loading import load_chat, load_model
+from forkwise.runs.layers import load_config
+from forkwise.runs.sampling import choose_sampler
+from forkwise.samplers.policy import Policy
+from forkwise.scheduling import run
+
+
+def even(completion_ids, **_):
+    """Any model is right about half the time, so nearly every group has a gradient."""
+    return [float(sum(ids) % 2 == 0) for ids in completion_ids]
+
+
+def job(model, urls, out, **changes):
+    return {
+        "model": model,
+        "data": [{"prompt": f"What is {number} + 7?", "answer": str(number + 7)} for number in range(4)],
+        "reward": forkwise.trl_reward(even),
+        "vllm.urls": urls,
+        "steps": 2,
+        "problems_per_step": 2,
+        "sampling.max_tokens": 6,
+        "optim.lr": 3e-3,
+        "out": out,
+    } | changes
+
+
+@contextlib.contextmanager
+def opened(name, urls, **settings):
+    """A policy that samples from the servers, and the model whose weights it sends them."""
+    config = load_config(None, {"model": name, "vllm.urls": urls, "sampling.max_tokens": 6} | settings)
+    chat = load_chat(config.model, config.prompt)
+    open_sampler = choose_sampler(config, config.model, chat)
+    model = load_model(config.model)
+    with contextlib.closing(open_sampler(model)) as sampler:
+        yield Policy(sampler, chat, config.sampling), model
+
+
+def respond(policy):
+    return run(policy.respond("What is 1 + 2?", ("test",)))
+
+
+@torch.no_grad()
+def local_logprobs(model, rollout, temperature=1.0):
+    """As the learner computes them."""
+    whole = rollout.prompt_tokens + rollout.tokens
+    return model([whole], [np.arange(len(rollout.prompt_tokens), len(whole))], temperature)[0].numpy()
+
+
+@torch.no_grad()
+def shake(model, size):
+    """Stands for an update."""
+    generator = torch.Generator().manual_seed(0)
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight += size * torch.randn(weight.shape, generator=generator)

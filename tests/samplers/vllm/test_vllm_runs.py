@@ -1,0 +1,74 @@
+"""Whole jobs against the stand-in."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+import forkwise
+from forkwise.errors import UserError
+from forkwise.learner.learner import Learner
+from forkwise.runs.folder import RunFolder
+from forkwise.samplers.embedded import EmbeddedSampler
+from tests.samplers.vllm import jobs
+
+SMALL = {
+    "method": "hdl",
+    "model.dtype": "float32",
+    "rollout": {"continuations": [1], "signal": {"kind": "hindsight", "max_tokens": 2}},
+    "problems_per_step": 3,
+}
+
+
+def weights(run):
+    return safetensors.torch.load_file(run / "model" / "model.safetensors")
+
+
+def test_a_dead_server_leaves_a_checkpoint_and_the_run_goes_on_with_another(start, tmp_path, monkeypatch):
+    dying, other = start(), start()
+    forkwise.train(**jobs.job(other.name, other.url, tmp_path / "whole", **SMALL))
+    lines = RunFolder(tmp_path / "whole").metrics()
+    assert [(line["updates"], line["logprob_gap"] < 1e-4) for line in lines] == [(1, True)] * 2
+
+    with monkeypatch.context() as patch, pytest.raises(UserError, match=f"{dying.url} is down"):
+        patch.setattr("forkwise.samplers.vllm.sampler.VllmSampler.refresh", lambda _: dying.close())
+        forkwise.train(**jobs.job(dying.name, dying.url, tmp_path / "cut", **SMALL))
+    assert [each.name for each in tmp_path.glob("cut/checkpoints/*")] == ["step-000001"]
+
+    forkwise.train(**jobs.job(other.name, other.url, tmp_path / "cut", **SMALL), resume=True)
+    torch.testing.assert_close(weights(tmp_path / "cut"), weights(tmp_path / "whole"), rtol=0, atol=0)
+
+
+def test_a_server_that_shares_the_gpu_sleeps_through_each_update(stand_in, tmp_path, monkeypatch):
+    awake, update = [], Learner.update
+    monkeypatch.setattr(Learner, "update", lambda *given: (awake.append(stand_in.running), update(*given)))
+    forkwise.train(**jobs.job(stand_in.name, stand_in.url, tmp_path, **{"vllm.sleep": True, "rollout.group_size": 2}))
+    assert awake == [False, False]
+
+
+def test_an_evaluation_at_another_temperature_needs_no_local_pass(stand_in, monkeypatch):
+    monkeypatch.setattr(EmbeddedSampler, "_serve", None)
+    job = jobs.job(stand_in.name, stand_in.url, None, **{"eval.temperature": 0.6})
+    forkwise.evaluate(**job)
+    assert [body["temperature"] for body in stand_in.bodies("/v1/completions")[1:]] == [0.6] * 4
+
+
+def test_the_example_starts_a_server_trains_beside_it_and_stops_it(tmp_path):
+    programs = {
+        "vllm": 'echo "$VLLM_SERVER_DEV_MODE $*" > served; trap "touch stopped; exit" TERM; while sleep 0.02; do :; done',
+        "curl": "test -e served",
+        "forkwise": 'printf "%s\\n" "$@" > trained; exit 2',
+    }
+    for name, text in programs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
+        (tmp_path / name).chmod(0o755)
+    script = Path(__file__).parents[3] / "examples" / "shared_gpu.sh"
+    environment = {"PATH": f"{tmp_path}:{os.defpath}"}
+    ended = subprocess.run(["bash", script, "my model", "--steps", "2"], cwd=tmp_path, env=environment, timeout=60)
+    assert ended.returncode == 2 and (tmp_path / "stopped").exists()
+    assert (tmp_path / "served").read_text().startswith("1 serve my model --host 127.0.0.1")
+    trained = (tmp_path / "trained").read_text().splitlines()
+    assert {"my model", "vllm.sleep=true", "--steps"} <= set(trained)

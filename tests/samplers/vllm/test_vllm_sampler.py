@@ -1,0 +1,123 @@
+import httpx
+import numpy as np
+import pytest
+
+from forkwise.samplers.measures import Activations, Entropies, LogProbs, TopTokens
+from forkwise.samplers.vllm.routing import Router
+from forkwise.scheduling import gather, run
+from tests import plain
+from tests.samplers.vllm import jobs
+
+COMPLETIONS = "/v1/completions"
+EXACT = {"model.dtype": "float32"}
+
+
+@pytest.mark.parametrize(("family", "lora"), [("llama", False), ("qwen3", False), ("qwen3", True)])
+def test_after_an_update_the_server_has_the_new_weights(family, lora, start, random_model, tmp_path):
+    server = start(random_model(family))
+    settings = EXACT | {"model.lora": lora, "vllm.folder": str(tmp_path)}
+    with jobs.opened(server.name, server.url, **settings) as (policy, model):
+        old = jobs.respond(policy)
+        jobs.shake(model, 0.05)
+        policy.sampler.refresh()
+        new = jobs.respond(policy)
+        assert abs(jobs.local_logprobs(model, old) - old.logprobs).max() > 0.1
+        assert new.logprobs == pytest.approx(jobs.local_logprobs(model, new), abs=1e-4)
+        assert len(list(tmp_path.glob("*/*/"))) == 1
+    assert (len(server.bodies("/collective_rpc")), len(server.adapters)) == ((1, 1) if lora else (2, 0))
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_job_never_samples_from_what_an_earlier_one_left(stand_in):
+    with jobs.opened(stand_in.name, stand_in.url, **EXACT) as (policy, model):
+        jobs.shake(model, 0.05)
+        jobs.respond(policy)
+    stand_in.running = False
+    with jobs.opened(stand_in.name, stand_in.url, **EXACT, **{"model.lora": True}) as (policy, model):
+        rollout = jobs.respond(policy)
+    assert rollout.logprobs == pytest.approx(jobs.local_logprobs(model, rollout), abs=1e-4)
+
+
+@pytest.mark.parametrize(("mode", "top_k"), [("processed_logprobs", 0), ("raw_logprobs", 5)])
+def test_log_probabilities_have_the_temperature_and_not_the_cut(mode, top_k, start):
+    server = start(logprobs_mode=mode)
+    settings = EXACT | {"sampling.temperature": 0.6, "sampling.top_k": top_k}
+    with jobs.opened(server.name, server.url, **settings) as (policy, model):
+        rollout = jobs.respond(policy)
+    assert rollout.logprobs == pytest.approx(jobs.local_logprobs(model, rollout, 0.6), abs=1e-4)
+    assert server.bodies(COMPLETIONS)[-1]["top_k"] == top_k
+
+
+@pytest.mark.parametrize(
+    ("measure", "on_the_server"),
+    [
+        (LogProbs(), True),
+        (TopTokens(), True),
+        (TopTokens(21), False),
+        (LogProbs(0.6), False),
+        (Entropies(), False),
+        (Activations(), False),
+    ],
+    ids=repr,
+)
+def test_a_reading_is_the_embedded_samplers_wherever_it_runs(measure, on_the_server, stand_in):
+    found = []
+    for changes in ({}, {"vllm": False}):
+        with jobs.opened(stand_in.name, stand_in.url, **EXACT, **changes) as (policy, _):
+            found.append(run(policy.read((5, 6, 7), (8, 9), measure)))
+    np.testing.assert_allclose(*found, atol=1e-4)
+    assert bool(stand_in.bodies(COMPLETIONS)) == on_the_server
+
+
+def test_a_stop_string_may_begin_in_the_tokens_that_a_fork_inherits(stand_in):
+    with jobs.opened(stand_in.name, stand_in.url) as (policy, _):
+        jobs.respond(policy)
+        kept, new = policy.chat.tokenize("a</"), policy.chat.tokenize("b>cdef")
+        scores = {"token_logprobs": [-1.0] * len(new), "top_logprobs": [{}] * len(new)}
+        answer = {"choices": [{"token_ids": new, "finish_reason": "length", "logprobs": scores}]}
+        stand_in.faults[COMPLETIONS] = [(200, answer)]
+        sampling = policy.sampling.but(stop=("</b>",), max_tokens=len(new))
+        completion = run(policy.generate((5, *kept), ("test",), sampling, inherited=len(kept)))
+    assert (policy.chat.decode(completion.tokens), completion.truncated, len(completion.logprobs)) == ("b>", False, 2)
+
+
+def test_a_group_stays_on_one_server_with_its_forks_and_probes(start):
+    servers = [start(), start()]
+
+    async def grow(number):
+        roots = await gather(policy.respond(f"What is {number}?", (number, index)) for index in range(2))
+        await policy.fork(roots[0], 1, (number, "fork"))
+        await policy.read(roots[1].prompt_tokens + roots[1].tokens[:1], (5,), TopTokens())
+        return roots[0].prompt_tokens
+
+    with jobs.opened(servers[0].name, [each.url for each in servers], **{"sampling.max_tokens": 2}) as (policy, _):
+        prompts = run(gather(map(grow, range(4))))
+    asked = [[tuple(body["prompt"]) for body in each.bodies(COMPLETIONS)] for each in servers]
+    counts = [[sum(each[: len(prompt)] == prompt for each in own) for own in asked] for prompt in prompts]
+    assert sorted(counts) == [[0, 4], [0, 4], [4, 0], [4, 0]]
+
+
+def test_whatever_continues_a_prompt_follows_it():
+    rng, router = np.random.default_rng(0), Router("abc")
+    prompts = [(1, 2, *plain.words(rng, 5)) for _ in range(30)]
+    first = [router.route((*prompt, 9, 9) if index % 2 else prompt) for index, prompt in enumerate(prompts)]
+    assert first == list("abc" * 10)
+    assert [router.route(prompt) for prompt in prompts] == first
+    assert [router.route(prompt + plain.words(rng, 3)) for prompt in prompts] == first
+
+
+def test_no_more_than_max_requests_are_open(stand_in, monkeypatch):
+    open_now, most, send = [], [], httpx.AsyncClient.request
+
+    async def counting(client, method, url, **arguments):
+        open_now.append(url)
+        most.append(sum(each.endswith(COMPLETIONS) for each in open_now))
+        try:
+            return await send(client, method, url, **arguments)
+        finally:
+            open_now.remove(url)
+
+    monkeypatch.setattr(httpx.AsyncClient, "request", counting)
+    with jobs.opened(stand_in.name, stand_in.url, **{"vllm.max_requests": 3}) as (policy, _):
+        run(gather(policy.generate((5, 6), (index,)) for index in range(8)))
+    assert max(most) == 3
