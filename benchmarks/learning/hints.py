@@ -8,7 +8,7 @@ one or the answer. What is measured is whether HiLL finds the hint that helps, a
 import random
 from statistics import fmean
 
-from common import MODEL, evaluations, row, steps, train, with_error
+from common import MODEL, train
 
 from forkwise import Problem
 from forkwise.rollouts.hint_text import hint_request

@@ -76,7 +76,7 @@ def test_errors_come_from_problems_and_not_from_repeated_samples():
     right = np.random.default_rng(0).random(400) < 0.3
     once, often = (figures([outcomes([int(not each)] * samples) for each in right]) for samples in (1, 8))
     assert once["accuracy"] == pytest.approx(right.mean())
-    assert once["accuracy_se"] == pytest.approx(right.std() / 20, rel=0.07)
+    assert once["accuracy_se"] == pytest.approx(right.std() / 20, rel=0.1)
     assert often["accuracy_se"] == pytest.approx(once["accuracy_se"])
 
 

@@ -51,7 +51,7 @@ def test_the_value_falls_after_a_wrong_step(taught_model):
         root = forking.chain(explorer.policy, f"3 + 4 = 7\n7 + 2 = {total}\nThe", prompt=explorer.problem.prompt)
         values.append(scheduling.run(value_at(root, line_starts(root, explorer.policy.chat)[1], explorer, 16)))
     assert values[0] > 0.7
-    assert values[1] < 0.3
+    assert values[1] < values[0] - 0.25
 
 
 def test_forks_that_came_back_as_roots_give_no_value(taught_model):

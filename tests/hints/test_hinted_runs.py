@@ -102,7 +102,10 @@ def test_hints_forks_and_blocks_work_in_one_run(hill):
     rescued = [main for main, _ in problems(result.folder) if main["replaces"]]
     assert rescued and RunFolder(result.folder).metrics()[1]["grad_norm"]
     for main in rescued:
-        assert len(main["members"]) == 6 and {each["verdict"]["correct"] for each in main["members"][:2]} == {True, False}
+        assert len(main["members"]) == 6 and {each["verdict"]["correct"] for each in main["members"][:2]} == {
+            True,
+            False,
+        }
     forks = [(main["members"], each) for main in rescued for each in main["members"] if each["parent"] is not None]
     assert forks and all(fork["fork"] < all_[fork["parent"]]["verdict"]["blocks"][0]["end"] for all_, fork in forks)
 

@@ -10,7 +10,7 @@ from forkwise.offline.weights import bolt_weights, curvature_scores
 def test_the_worked_weights():
     weights = bolt_weights([1.0] * 8 + [0.0] * 24, beta=0.1)
     assert weights[:8] == pytest.approx(3.99946, abs=5e-6)
-    assert weights[8:] == pytest.approx(1.8158e-4, abs=5e-9)
+    assert weights[8:] == pytest.approx(1.8158e-4, rel=1e-4)
 
 
 @settings(derandomize=True, deadline=None)

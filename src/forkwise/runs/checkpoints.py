@@ -50,11 +50,11 @@ class Checkpoints:
                 raise UserError(f"{path} was written by a later forkwise. Upgrade to resume it.")
             with warnings.catch_warnings(action="ignore"):
                 dcp.load(tensors, checkpoint_id=path)
-        except (OSError, ValueError, dcp.CheckpointException) as error:
+            return Progress(**stored)
+        except (OSError, ValueError, KeyError, TypeError, dcp.CheckpointException) as error:
             raise UserError(
                 f"Can't read {path}: {_cause(error)}. Move it away to resume from the one before."
             ) from error
-        return Progress(**stored)
 
     def prune(self, keep: int, protected: Collection[int | None]) -> None:
         for step in self.steps()[:-keep]:

@@ -103,7 +103,9 @@ def served_logprobs(url, tokens):
     name = httpx.get(f"{url}/v1/models", trust_env=False).json()["data"][-1]["id"]
     body = {"model": name, "prompt": tokens, "max_tokens": 1, "prompt_logprobs": 0}
     choice = httpx.post(f"{url}/v1/completions", json=body, trust_env=False, timeout=600).json()["choices"][0]
-    return np.array([entry[str(at)]["logprob"] for entry, at in zip(choice["prompt_logprobs"][1:], tokens[1:], strict=True)])
+    return np.array(
+        [entry[str(at)]["logprob"] for entry, at in zip(choice["prompt_logprobs"][1:], tokens[1:], strict=True)]
+    )
 
 
 def train_and_compare(url, out, **changes):
@@ -121,7 +123,9 @@ def train_and_compare(url, out, **changes):
         networks = (transformers.AutoModelForCausalLM.from_pretrained(each).float() for each in (MODEL, out / "model"))
         before, after = (plain.logprobs(each, tokens[:1], tokens[1:]).numpy() for each in networks)
     to_old, to_new = (abs(served_logprobs(url, tokens) - each).mean() for each in (before, after))
-    print(f"\nlogprob_gap {line['logprob_gap']:.3f}. The server is {to_new:.3f} from the new, {to_old:.3f} from the old.")
+    print(
+        f"\nlogprob_gap {line['logprob_gap']:.3f}. The server is {to_new:.3f} from the new, {to_old:.3f} from the old."
+    )
     assert to_new < ROUNDING
     assert to_old > 3 * to_new
     return line
@@ -174,7 +178,10 @@ class TestAllWeights:
 
     def test_a_job_that_needs_other_settings_is_refused(self, url):
         faults = "--max-model-len 1024.*--logprobs-mode.*--enable-lora"
-        with pytest.raises(UserError, match=faults), jobs.opened(MODEL, url, **ADAPTED, **{"sampling.max_tokens": 2000}):
+        with (
+            pytest.raises(UserError, match=faults),
+            jobs.opened(MODEL, url, **ADAPTED, **{"sampling.max_tokens": 2000}),
+        ):
             pass
 
 
