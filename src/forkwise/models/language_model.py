@@ -12,10 +12,11 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from forkwise.models.attention import Attention, TreeAttention
+from forkwise.models.scoring import score
 from forkwise.models.tree import PrefixTree
 from forkwise.trajectories import Indices, Tokens
 
-_LOGITS_AT_ONCE = {"cpu": 1 << 24}
+_LOGITS_AT_ONCE = {"cpu": 1 << 25}
 _LOGITS_AT_ONCE_ON_ACCELERATOR = 1 << 28
 
 
@@ -116,18 +117,15 @@ class LanguageModel(nn.Module):
         distinct, rows = np.unique(nodes, return_inverse=True)
         hidden = self.hidden_states(tree).index_select(0, self.tensor(distinct))
 
-        def score(chunk: Tensor, chunk_rows: Tensor, chunk_targets: Tensor) -> Tensor:
-            distributions = self.distributions(chunk, temperature)
-            logprobs = distributions[chunk_rows, chunk_targets]
-            entropies = entropy(distributions)[chunk_rows] if with_entropy else torch.zeros_like(logprobs)
-            return torch.stack([logprobs, entropies])
+        def score_chunk(chunk: Tensor, chunk_rows: Tensor, chunk_targets: Tensor) -> Tensor:
+            return score(self.logits(chunk), chunk_rows, chunk_targets, temperature, with_entropy)
 
         chunk_of, row_in_chunk = np.divmod(rows, self.logit_rows)
         scores = hidden.new_empty((2, len(nodes)), dtype=torch.float32)
         for index, chunk in enumerate(hidden.split(self.logit_rows)):
             at = np.flatnonzero(chunk_of == index)
             inputs = chunk, self.tensor(row_in_chunk[at]), self.tensor(targets[at])
-            scores[:, self.tensor(at)] = self._call_cheaply(score, *inputs)
+            scores[:, self.tensor(at)] = self._call_cheaply(score_chunk, *inputs)
         return scores[0], scores[1]
 
     def _decode(self, tokens: Tensor, all_layers: bool, **arguments: Any) -> Tensor:
@@ -138,8 +136,3 @@ class LanguageModel(nn.Module):
         if self._recompute and torch.is_grad_enabled():
             return checkpoint(function, *args, use_reentrant=False, **kwargs)
         return function(*args, **kwargs)
-
-
-def entropy(distributions: Tensor) -> Tensor:
-    """Of log-probabilities [..., V], in nats."""
-    return -(distributions.exp() * distributions).sum(-1)

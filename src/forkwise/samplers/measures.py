@@ -34,7 +34,10 @@ class LogProbs(Measure):
     temperature: float = 1.0
 
     def __call__(self, model: LanguageModel, hidden: Tensor, targets: Tensor) -> Tensor:
-        return model.distributions(hidden, self.temperature).gather(-1, targets[:, None])[:, 0]
+        from forkwise.models.scoring import score
+
+        rows = model.tensor(range(len(targets)))
+        return score(model.logits(hidden), rows, targets, self.temperature, with_entropy=False)[0]
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ class Entropies(Measure):
     temperature: float = 1.0
 
     def __call__(self, model: LanguageModel, hidden: Tensor, targets: Tensor) -> Tensor:
-        from forkwise.models.language_model import entropy
+        from forkwise.models.scoring import entropy
 
         return entropy(model.distributions(hidden, self.temperature))
 

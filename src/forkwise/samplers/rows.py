@@ -44,7 +44,7 @@ class CachedRows:
             for module, store in cache.stores.items()
         }
         """For each layer, keys and values [R, G, T, D]."""
-        self._lengths = np.empty(0, dtype=np.int64)
+        self._lengths, self._width = np.empty(0, dtype=np.int64), 0
 
     def room(self, running: int) -> int:
         free = self._capacity - running
@@ -66,7 +66,9 @@ class CachedRows:
 
     def step(self, tokens: Sequence[int]) -> Tensor:
         self._make_room()
-        model, width = self._model, int(self._lengths.max()) + 1
+        model, on_cpu = self._model, self._model.device.type == "cpu"
+        # On a CPU, plain products over whole buffers are twice as fast as the fused kernel over a part of them.
+        width = self._width if on_cpu else int(self._lengths.max()) + 1
         positions, rows = model.tensor(self._lengths), model.tensor(np.arange(len(tokens)))
         distances = (positions[:, None] - model.tensor(np.arange(width)))[:, None, None]
 
@@ -80,7 +82,10 @@ class CachedRows:
             keys[rows, :, positions], values[rows, :, positions] = key[:, :, 0], value[:, :, 0]
             # The heads that share keys go in as one head's queries, so that the keys are read once.
             folded = query.reshape(*key.shape[:2], -1, key.shape[-1])
-            output = scaled_dot_product_attention(folded, keys, values, bias(layer.window), scale=layer.scale)
+            if on_cpu:
+                output = ((folded * layer.scale) @ keys.mT + bias(layer.window)).softmax(-1) @ values
+            else:
+                output = scaled_dot_product_attention(folded, keys, values, bias(layer.window), scale=layer.scale)
             return output.reshape(*query.shape[:3], -1)
 
         hidden = model.decode(model.tensor(tokens)[:, None], positions[:, None], attention)
@@ -104,11 +109,10 @@ class CachedRows:
         return [pair for module in stores for pair in zip(self._buffers[module], stores[module], strict=True)]
 
     def _make_room(self) -> None:
-        needed = int(self._lengths.max()) + 1
-        for buffers in self._buffers.values():
-            if needed <= buffers[0].shape[2]:
-                return
-            buffers[:] = (grown(each, 2, min(self._longest, needed * 5 // 4 + 64)) for each in buffers)
+        if (needed := int(self._lengths.max()) + 1) > self._width:
+            self._width = min(self._longest, needed * 9 // 8 + 24)
+            for buffers in self._buffers.values():
+                buffers[:] = (grown(each, 2, self._width) for each in buffers)
 
 
 class PaddedRows:

@@ -1,0 +1,67 @@
+"""From logits to the log-probabilities of chosen tokens. Shapes: R rows, T targets, V vocabulary."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_LOGITS_IN_CACHE = 1 << 18
+
+
+def score(logits: Tensor, rows: Tensor, targets: Tensor, temperature: float, with_entropy: bool) -> Tensor:
+    """[2, T]: each target's log-probability in its row of logits [R, V], and that row's entropy (else 0)."""
+    return _Score.apply(logits, rows, targets, temperature, with_entropy)
+
+
+def entropy(distributions: Tensor) -> Tensor:
+    """Of log-probabilities [..., V], in nats."""
+    return -(distributions.exp() * distributions).sum(-1)
+
+
+class _Score(torch.autograd.Function):
+    """Keeps the logits as they are, where autograd would make four fp32 copies of them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Tensor, rows: Tensor, targets: Tensor, temperature: float, with_entropy: bool
+    ) -> Tensor:
+        normalisers, entropies = logits.new_zeros((2, len(logits)), dtype=torch.float32)
+        for part, scaled in _in_fp32(logits, temperature):
+            distributions = scaled.log_softmax(-1)
+            normalisers[part] = scaled.amax(-1) - distributions.amax(-1)
+            if with_entropy:
+                entropies[part] = entropy(distributions)
+        ctx.save_for_backward(logits, rows, targets, normalisers, entropies)
+        ctx.temperature, ctx.with_entropy = temperature, with_entropy
+        return torch.stack([logits[rows, targets].float() / temperature - normalisers[rows], entropies[rows]])
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None, None]:
+        logits, rows, targets, normalisers, entropies = ctx.saved_tensors
+        upstream = upstream / ctx.temperature
+        to_logprobs, to_entropies = upstream.new_zeros(2, len(logits)).index_add_(1, rows, upstream)
+
+        def through_normaliser(distributions: Tensor, at: tuple[Any, ...]) -> Tensor:
+            slopes = to_logprobs[at]
+            if ctx.with_entropy:
+                slopes = slopes + to_entropies[at] * (distributions + entropies[at])
+            return distributions.exp().mul_(-slopes)
+
+        gradient = torch.empty_like(logits)
+        for part, scaled in _in_fp32(logits, ctx.temperature):
+            gradient[part] = through_normaliser(scaled - normalisers[part, None], (part, None))
+        # A likely target's two terms nearly cancel, so they are added before rounding.
+        cells, cell_of = (rows * logits.shape[1] + targets).unique(return_inverse=True)
+        at = cells // logits.shape[1]
+        shared = through_normaliser(logits.flatten()[cells].float() / ctx.temperature - normalisers[at], (at,))
+        gradient.view(-1)[cells] = shared.index_add_(0, cell_of, upstream[0]).to(gradient.dtype)
+        return gradient, None, None, None, None
+
+
+def _in_fp32(logits: Tensor, temperature: float) -> Iterator[tuple[slice, Tensor]]:
+    """On a CPU, in parts that stay in its cache."""
+    size = max(1, _LOGITS_IN_CACHE // logits.shape[1] if logits.is_cpu else len(logits))
+    for start in range(0, len(logits), size):
+        part = logits[start : start + size].float()
+        yield slice(start, start + size), part if temperature == 1 else part / temperature
