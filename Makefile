@@ -8,7 +8,7 @@ quickstart: .venv/installed
 	$(BIN)/forkwise train quickstart
 
 test: .venv/installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2
 
 test-vllm: .venv/installed-dev .venv-vllm/installed
 	$(BIN)/pytest tests/samplers/vllm/against_vllm.py -v -s

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tiny models are faster on one thread.
 
@@ -43,9 +44,11 @@ def taught_model(pytestconfig, tokenizer):
     texts = tiny.worked_sums(tokenizer)
     recipe = hashlib.sha256(repr((Path(tiny.__file__).read_text(), texts)).encode()).hexdigest()[:16]
     folder = pytestconfig.cache.mkdir("taught") / recipe
-    if not (folder / "tokenizer.json").exists():
-        network = tiny.make_network("llama", tokenizer, hidden_size=64, intermediate_size=128, initializer_range=0.05)
-        tiny.save(tiny.teach(network, tokenizer, texts, steps=350), tokenizer, folder)
+    with FileLock(f"{folder}.lock"):  # Several test processes may ask at once.
+        if not (folder / "tokenizer.json").exists():
+            sizes = {"hidden_size": 64, "intermediate_size": 128, "initializer_range": 0.05}
+            network = tiny.make_network("llama", tokenizer, **sizes)
+            tiny.save(tiny.teach(network, tokenizer, texts, steps=350), tokenizer, folder)
     return str(folder)
 
 

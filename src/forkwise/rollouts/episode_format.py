@@ -1,7 +1,6 @@
 """Between an episode's token ids and its messages, by way of the chat template."""
 
 import functools
-import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Any
 
 from forkwise.errors import UserError
 from forkwise.models.chat import ChatFormat
+from forkwise.models.tree import shared_length
 from forkwise.tasks.answers import after_reasoning
 from forkwise.trajectories import TOOLS, Message, Response, Tokens
 
@@ -69,7 +69,7 @@ class EpisodeFormat:
         asked = _stand_in({"tool_calls": [call]})
         result = {"role": "tool", "tool_call_id": call["id"], "name": "", "content": ""}
         before, whole = self.chat.encode(self.prompt), self.chat.encode([*self.prompt, asked, result])
-        turn = whole[len(os.path.commonprefix([before, whole])) :]
+        turn = whole[shared_length(before, whole) :]
         if not self._calls(before, turn):
             raise UserError(
                 f"Can't read tool calls as the chat template of {self.chat.tokenizer.name_or_path} writes them. "

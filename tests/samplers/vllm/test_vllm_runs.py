@@ -58,7 +58,8 @@ def test_an_evaluation_at_another_temperature_needs_no_local_pass(stand_in, monk
 
 def test_the_example_starts_a_server_trains_beside_it_and_stops_it(tmp_path):
     programs = {
-        "vllm": 'echo "$VLLM_SERVER_DEV_MODE $*" > served; trap "touch stopped; exit" TERM; while sleep 0.02; do :; done',
+        "vllm": 'echo "$VLLM_SERVER_DEV_MODE $*" > served; trap "touch stopped; exit" TERM\n'
+        "while sleep .02; do :; done",
         "curl": "test -e served",
         "forkwise": 'printf "%s\\n" "$@" > trained; exit 2',
     }

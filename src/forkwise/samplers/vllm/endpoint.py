@@ -29,7 +29,7 @@ _AS_IDS = {"logprobs": 0, "return_token_ids": True, "return_tokens_as_token_ids"
 
 
 def exact_modes(sampling: SamplingSettings) -> list[str]:
-    """The values of `--logprobs-mode` that give `Completion.logprobs`: after the temperature, before top-p and top-k."""
+    """Each `--logprobs-mode` that gives `Completion.logprobs`: after the temperature, before top-p and top-k."""
     uncut = sampling.temperature == 0 or (sampling.top_p == 1 and not sampling.top_k)
     return ["raw_logprobs"] * (sampling.temperature in (0, 1)) + ["processed_logprobs"] * uncut
 
