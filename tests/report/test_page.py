@@ -1,0 +1,110 @@
+"""The report in a real browser."""
+
+import gzip
+import json
+
+import pytest
+from playwright.sync_api import expect
+
+import forkwise
+from forkwise.evaluation.ranking import RankingSettings
+from forkwise.jobs.forks import rank_forks
+from forkwise.jobs.report import report
+from forkwise.runs.folder import RunFolder
+from tests import tiny
+
+HDL = {"method": "hdl", "rollout.signal": {"kind": "hindsight", "max_tokens": 4}}
+MARKUP = "</script><img src=x onerror=\"document.title='ran'\"><!--"
+
+
+def colours(page):
+    return page.locator("#group .token").evaluate_all("tokens => tokens.map(token => token.style.background)")
+
+
+def test_a_tree_opens_with_its_leaves_and_changes_colour(job, visit):
+    run = forkwise.train(**job | HDL).folder
+    page = visit(run / "report.html")
+    page.get_by_label("Step", exact=True).select_option("1")
+    expect(page.locator(".entry")).to_have_count(3)
+    page.locator(".entry").last.click()
+    expect(page.locator("#group h3")).to_contain_text("Step 1, problem 3")
+
+    members = RunFolder(run).rollouts(1)[2]["members"]
+    assert page.locator(".leaf").count() == len(members)
+    assert page.locator(".leaf .pill.right").count() == sum(each["verdict"]["correct"] for each in members)
+    assert page.locator(".fork").count() == len({(each["parent"], each["fork"]) for each in members if each["fork"]}) > 0
+    assert page.locator(".token").count() == sum(len(each["pieces"]) for each in members)
+    assert page.locator(".reflection").count() == sum(each["parent"] is None for each in members)
+
+    by_signal = colours(page)
+    page.get_by_role("button", name="Advantage").click()
+    assert any(by_signal) and colours(page) != by_signal
+    page.locator(".token").first.hover()
+    expect(page.locator("#tip")).to_contain_text("advantage")
+
+
+def test_the_outcome_filter_keeps_mixed_groups(job, visit):
+    run = forkwise.train(**job).folder
+    groups = [record["members"] for step in (1, 2) for record in RunFolder(run).rollouts(step)]
+    mixed = sum(len({each["verdict"]["correct"] for each in members}) == 2 for members in groups)
+    page = visit(run / "report.html")
+    page.get_by_label("Outcome").select_option("some right, some wrong")
+    expect(page.locator(".entry")).to_have_count(mixed)
+
+
+def test_text_from_models_and_users_stays_text(job, visit):
+    run = forkwise.train(**job | HDL | {"steps": 1}).folder
+    record = RunFolder(run).rollouts(1)[0] | {"prompt": MARKUP, "reference": MARKUP, "origin": MARKUP}
+    root = record["members"][0]
+    root["pieces"][0] = root["notes"]["reflection"] = root["verdict"]["feedback"] = MARKUP
+    RunFolder(run).rollout_files()[1].write_bytes(gzip.compress(json.dumps(record).encode()))
+    page = visit(report([str(run)], None, {}).page)
+    for place in (".question", ".prompt", ".token", ".reflection"):
+        expect(page.locator(place).first).to_contain_text(MARKUP)
+    assert page.locator("img").count() == 0
+    assert page.title() != "ran"
+
+
+def test_seeds_merge_into_a_band_beside_another_method(job, visit, tmp_path):
+    changes = {"a": {}, "b": {"seed": 1}, "c": {"method": "dr-grpo"}}
+    runs = [str(forkwise.train(**job | own | {"out": tmp_path / name}).folder) for name, own in changes.items()]
+    page = visit(report(runs, str(tmp_path / "all.html"), {"target": 0}).page)
+    expect(page.locator("#reached tbody tr")).to_contain_text(["grpo (2 seeds)2 of 2 seeds", "dr-grpoyes"])
+    expect(page.locator("#time tbody tr")).to_have_count(3)
+    page.get_by_role("button", name="tokens").click()
+    expect(page.locator("#curves .xtitle").first).to_contain_text("okens")
+
+
+def test_a_finding_names_the_setting_to_try(job, visit):
+    run = forkwise.train(**job | {"sampling.max_tokens": 3}).folder
+    finding = visit(run / "report.html").locator("#findings li", has_text="100% of responses are cut off")
+    expect(finding.locator("code").first).to_have_text("sampling.max_tokens")
+
+
+def test_a_page_is_written_for_a_run_that_is_going(job, visit, tmp_path):
+    pages = []
+
+    def reports(completions, trainer_state, **_):
+        if trainer_state.global_step == 1 and not pages:
+            pages.append(report([str(job["out"])], str(tmp_path / "going.html"), {}).page)
+        return [0.0] * len(completions)
+
+    forkwise.train(**job | {"reward": forkwise.trl_reward(reports), "eval.limit": 1, "problems_per_step": 1})
+    expect(visit(pages[0]).locator("#summary")).to_contain_text("1 so far")
+
+
+def test_a_selection_shows_its_supervised_tokens(job, visit):
+    settings = {key: job[key] for key in ("model", "model.dtype", "task", "sampling.max_tokens", "out")}
+    forkwise.select(**settings, **{"data.limit": 6, "offline.temperatures": [1.0, 0.9]})
+    [file] = job["out"].glob("*.html")
+    page = visit(file)
+    expect(page.get_by_role("button", name="Supervised tokens")).to_be_visible()
+    assert any(colours(page)) and not all(colours(page))
+
+
+def test_a_ranking_shows_value_curves(job, visit, tmp_path):
+    settings = {"model": job["model"], "task": tiny.SUMS, "data.limit": 8, "out": str(tmp_path / "forks.html")}
+    file, ranking = rank_forks(["probe", "random"], settings | {"sampling.temperature": 2}, RankingSettings(samples=4))
+    page = visit(file)
+    expect(page.locator("#table-0 tbody tr")).to_contain_text([row["signal"] for row in ranking.rows])
+    expect(page.locator("#group .js-plotly-plot")).to_be_visible()
