@@ -169,5 +169,5 @@ class Sample:
     def of(cls, rollout: Rollout, advantages: Floats | float, weights: Floats | Mask) -> "Sample":
         """A rollout with its credit. One whose grader failed gets no weight."""
         per_token = np.broadcast_to(np.asarray(advantages, dtype=float), len(rollout.tokens))
-        weights = np.where(rollout.written & (rollout.verdict.reward is not None), weights, 0.0)
-        return cls(rollout.prompt_tokens, rollout.tokens, rollout.logprobs, per_token, weights)
+        kept = np.where(rollout.written & (rollout.verdict.reward is not None), weights, 0.0)
+        return cls(rollout.prompt_tokens, rollout.tokens, rollout.logprobs, per_token, kept)

@@ -3,7 +3,6 @@
 import gzip
 import json
 
-import pytest
 from playwright.sync_api import expect
 
 import forkwise
@@ -32,7 +31,9 @@ def test_a_tree_opens_with_its_leaves_and_changes_colour(job, visit):
     members = RunFolder(run).rollouts(1)[2]["members"]
     assert page.locator(".leaf").count() == len(members)
     assert page.locator(".leaf .pill.right").count() == sum(each["verdict"]["correct"] for each in members)
-    assert page.locator(".fork").count() == len({(each["parent"], each["fork"]) for each in members if each["fork"]}) > 0
+    assert (
+        page.locator(".fork").count() == len({(each["parent"], each["fork"]) for each in members if each["fork"]}) > 0
+    )
     assert page.locator(".token").count() == sum(len(each["pieces"]) for each in members)
     assert page.locator(".reflection").count() == sum(each["parent"] is None for each in members)
 

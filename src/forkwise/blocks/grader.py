@@ -41,7 +41,7 @@ class BlockGrader(Grader):
         verify = super().grade
         verified = [index for index, block in enumerate(self._blocks) if block.verified]
         seen = [[_excerpt(response, own[k]) for response, own in zip(responses, spans, strict=True)] for k in verified]
-        columns = await gather(verify(problem, each) for each in seen or [responses])
+        columns = await gather(verify(problem, each) for each in seen or [list(responses)])
         return await gather(
             self._judge(problem, own, dict(zip(verified, verdicts, strict=False)), verdicts[-1])
             for own, *verdicts in zip(spans, *columns, strict=True)

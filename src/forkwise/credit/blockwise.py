@@ -42,7 +42,7 @@ class Blockwise(Credit):
             weights[span] = member.written[span] * (member in credited)
         for index, block in enumerate(self.blocks):
             span = member.block(index)
-            weights[span] *= block.weight / max(1, np.count_nonzero(weights[span]))
+            weights[span] *= block.weight / (np.count_nonzero(weights[span]) or 1)
         # The learner's mean over a response's trained tokens is then the sum of its blocks' means.
         return replace(first, advantages=advantages, weights=weights * np.count_nonzero(weights))
 

@@ -37,7 +37,7 @@ def load_chat(settings: ModelSettings, prompt: PromptSettings) -> ChatFormat:
         tokenizer.chat_template = _template_text(prompt.template)
     ends = [token for entry in declared for token in (entry if isinstance(entry, list) else [entry])]
     context = getattr(config, "max_position_embeddings", None) or sys.maxsize
-    return ChatFormat(tokenizer, prompt, frozenset(ends) - {None}, context)
+    return ChatFormat(tokenizer, prompt, frozenset(end for end in ends if end is not None), context)
 
 
 def load_model(settings: ModelSettings, seed: int = 0, share_with: LanguageModel | None = None) -> LanguageModel:

@@ -139,7 +139,7 @@ def _dump(config: Config) -> Table:
 
 def flat(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """A config's values under their dotted keys."""
-    dotted = {}
+    dotted: dict[str, Any] = {}
     for key, value in table.items():
         dotted |= flat(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
     return dotted

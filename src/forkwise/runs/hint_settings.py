@@ -29,12 +29,9 @@ class HintSettings(Hinting):
     """The hinter's loss."""
 
     def model_beside(self, reasoner: ModelSettings) -> ModelSettings:
-        own = (
-            {"name": self.model, "lora": self.lora, "load_args": {}}
-            if self.model
-            else {"lora": self.lora or reasoner.lora}
-        )
-        return reasoner.model_copy(update=own)
+        if self.model:
+            return reasoner.model_copy(update={"name": self.model, "lora": self.lora, "load_args": {}})
+        return reasoner.model_copy(update={"lora": self.lora or reasoner.lora})
 
     def prompt_beside(self, reasoner: PromptSettings) -> PromptSettings:
         inherited = {} if self.model else reasoner.model_dump(include={"raw", "template", "template_args"})

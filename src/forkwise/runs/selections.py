@@ -68,7 +68,7 @@ class Selection:
             if not stored:
                 raise UserError(f"{self.file} is not a selection that `forkwise select` wrote. Name another folder.")
             fields = versioned(json.loads(stored), self.file)
-            return Provenance(**fields | {"funnel": Funnel(**fields["funnel"])})
+            return Provenance(funnel=Funnel(**fields.pop("funnel")), **fields)
 
     def digest(self) -> str:
         with self.file.open("rb") as file:

@@ -87,7 +87,8 @@ class EmbeddedSampler(Sampler):
         return decode(requests, PaddedRows(self._model, count), self._chat)
 
     def _read(self, measure: Measure, requests: list[Reading]) -> dict[int, Floats]:
-        model, results = self._model, {}
+        model = self._model
+        results: dict[int, Floats] = {}
         inputs = [request.tokens[:-1] for request in requests]
         budget = self._cache.capacity if model.shares_prefixes else self._pass_tokens
         for indices in pack(inputs, budget, shared=model.shares_prefixes):

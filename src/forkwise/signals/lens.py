@@ -17,10 +17,16 @@ from forkwise.trajectories import Floats, Indices, Rollout
 _SETTLED_WITHIN = 0.1
 """Of a profile's range."""
 
+
+def _depth(profile: Floats) -> Floats:
+    settled = abs(profile - profile[-1]) <= _SETTLED_WITHIN * np.ptp(profile)
+    return np.flatnonzero(settled)[:1].astype(float)
+
+
 _READOUTS: dict[str, Callable[[Floats], Floats]] = {
     "shape": lambda profile: profile,
     "height": lambda profile: profile[len(profile) // 2 :].mean(),
-    "depth": lambda profile: np.flatnonzero(abs(profile - profile[-1]) <= _SETTLED_WITHIN * np.ptp(profile))[:1],
+    "depth": _depth,
 }
 
 

@@ -36,6 +36,6 @@ class Reflection(Signal, Settings):
         for rank, step in reversed(list(enumerate(named))):
             if 0 <= step < len(starts) and starts[step] <= positions[-1]:
                 # The last position from which the step is resampled. The first step has none.
-                values[max(0, np.count_nonzero(positions <= starts[step]) - 1)] = 1 / (1 + rank)
+                values[max(0, int(np.sum(positions <= starts[step])) - 1)] = 1 / (1 + rank)
         metrics.observe("reflection/parsed", np.isfinite(values).any())
         return Scores(values, {"reflection": reply})
