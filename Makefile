@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: quickstart test test-vllm lint
+.PHONY: quickstart test test-vllm lint docs
 
 quickstart: .venv/installed
 	$(BIN)/forkwise train quickstart
@@ -18,6 +18,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/installed
+	$(BIN)/python tools/settings_page.py > docs/settings.md
 
 .venv-vllm/installed: tests/samplers/vllm/install_server.sh
 	PYTHON=$(PYTHON) sh $< .venv-vllm
