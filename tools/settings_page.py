@@ -78,7 +78,7 @@ def choice(part: OneOf, path: str, seen: dict[Any, str]) -> Iterator[str]:
     )
     yield from describe(first, path, seen, frozenset(first.model_fields) - shared)
     for name, kind in part.kinds.items():
-        yield f"### `{path}.kind = \"{name}\"`\n"
+        yield f'### `{path}.kind = "{name}"`\n'
         if kind.__doc__:
             yield one_line(inspect.cleandoc(kind.__doc__).split("\n\n")[0]) + "\n"
         yield from describe(kind, path, seen, shared)

@@ -6,6 +6,7 @@ from statistics import fmean
 import pytest
 import torch
 import transformers
+from playwright.sync_api import expect
 
 import forkwise
 from forkwise import Block
@@ -114,3 +115,14 @@ def test_data_without_solutions_is_refused_before_the_run_begins(hill):
     with pytest.raises(forkwise.UserError, match=r"no text under 'solution'.*data.solution_column"):
         forkwise.train(**hill | {"task": "math", "data": [{"question": "What is 1 + 2?", "answer": "3"}]})
     assert not hill["out"].exists()
+
+
+def test_the_report_shows_hints_with_their_reliance(hill, visit):
+    run = forkwise.train(**hill | {"steps": 1}).folder
+    page = visit(run / "report.html")
+    page.locator(".entry").first.click()
+    replies = next(each for each in RunFolder(run).rollouts(1) if each.get("policy") == "hinter")["members"]
+    expect(page.locator("#group table").first).to_contain_text("reliance")
+    expect(page.locator("#group .hint")).to_have_text(
+        [each["notes"]["hint"] for each in replies if each["notes"].get("hint")]
+    )

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import random
 
 from playwright.sync_api import expect
 
@@ -96,7 +97,7 @@ def test_a_page_is_written_for_a_run_that_is_going(job, visit, tmp_path):
 
 def test_a_selection_shows_its_supervised_tokens(job, visit):
     settings = {key: job[key] for key in ("model", "model.dtype", "task", "sampling.max_tokens", "out")}
-    forkwise.select(**settings, **{"data.limit": 6, "offline.temperatures": [1.0, 0.9]})
+    forkwise.select(**settings, **{"data.limit": 6, "offline.correct": 1, "offline.incorrect": 1})
     [file] = job["out"].glob("*.html")
     page = visit(file)
     expect(page.get_by_role("button", name="Supervised tokens")).to_be_visible()
@@ -109,3 +110,28 @@ def test_a_ranking_shows_value_curves(job, visit, tmp_path):
     page = visit(file)
     expect(page.locator("#table-0 tbody tr")).to_contain_text([row["signal"] for row in ranking.rows])
     expect(page.locator("#group .js-plotly-plot")).to_be_visible()
+
+
+def test_confidences_get_a_reliability_diagram(job, visit):
+    run = forkwise.train(**job | {"method": "bae", "steps": 1, "rollout.group_size": 2}).folder
+    expect(visit(run / "report.html").locator("#calibration")).to_contain_text("No response stated a confidence")
+    lines = RunFolder(run).metrics()
+    lines[-1]["reliability"] = [{"confidence": each, "accuracy": 0.5, "count": 2} for each in (0.25, 0.75)]
+    (run / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    expect(visit(report([str(run)], None, {}).page).locator("#calibration .point")).to_have_count(2)
+
+
+def test_a_page_keeps_under_its_size(job, visit, tmp_path):
+    run = forkwise.train(**job | HDL | {"steps": 4}).folder
+    whole = (run / "report.html").stat().st_size
+    small = report([str(run)], str(tmp_path / "small.html"), {"max_mb": (whole - 10_000) / 1e6}).page
+    assert small.stat().st_size <= whole - 10_000
+    assert 0 < visit(small).locator(".entry").count() < 12
+
+
+def test_saved_rollouts_are_thinned_evenly_to_their_bound(tmp_path):
+    folder, rng = RunFolder(tmp_path), random.Random(0)
+    for step in range(1, 65):
+        folder.save_rollouts(step, [{"text": rng.randbytes(1000).hex()}], most_bytes=10_000)
+        assert sum(file.stat().st_size for file in folder.rollout_files().values()) <= 10_000
+    assert list(folder.rollout_files()) == list(range(8, 65, 8))

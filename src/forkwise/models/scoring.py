@@ -26,15 +26,17 @@ class _Score(torch.autograd.Function):
     def forward(
         ctx: Any, logits: Tensor, rows: Tensor, targets: Tensor, temperature: float, with_entropy: bool
     ) -> Tensor:
-        normalisers, entropies = logits.new_zeros((2, len(logits)), dtype=torch.float32)
+        top_logits, top_logprobs, entropies = logits.new_zeros((3, len(logits)), dtype=torch.float32)
         for part, scaled in _in_fp32(logits, temperature):
             distributions = scaled.log_softmax(-1)
-            normalisers[part] = scaled.amax(-1) - distributions.amax(-1)
+            top_logits[part], top_logprobs[part] = scaled.amax(-1), distributions.amax(-1)
             if with_entropy:
                 entropies[part] = entropy(distributions)
-        ctx.save_for_backward(logits, rows, targets, normalisers, entropies)
+        ctx.save_for_backward(logits, rows, targets, top_logits - top_logprobs, entropies)
         ctx.temperature, ctx.with_entropy = temperature, with_entropy
-        return torch.stack([logits[rows, targets].float() / temperature - normalisers[rows], entropies[rows]])
+        # In this order, a nearly certain token's log-probability is not lost in rounding its logit.
+        logprobs = logits[rows, targets].float() / temperature - top_logits[rows] + top_logprobs[rows]
+        return torch.stack([logprobs, entropies[rows]])
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None, None]:

@@ -19,6 +19,8 @@ HANG_UP, SILENCE = "hang up", "silence"
 class StandIn:
     """`faults[path]` is what the next calls get in place of answers: (status, body), HANG_UP, SILENCE, or None."""
 
+    _lock = threading.Lock()  # For all servers: loading a model changes globals of torch and transformers.
+
     def __init__(self, folder, **model_config):
         self.name, self.calls, self.faults = folder, [], defaultdict(list)
         self.on_call = lambda path: None
@@ -31,7 +33,7 @@ class StandIn:
         }
         self.variables = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": True, "VLLM_MAX_STOP_STRINGS": 4}
         self.restart()
-        self._lock, self._closed = threading.Lock(), threading.Event()
+        self._closed = threading.Event()
         self._http = _Listener(("127.0.0.1", 0), _Handler)
         self._http.stand_in = self
         self.url = f"http://127.0.0.1:{self._http.server_port}"

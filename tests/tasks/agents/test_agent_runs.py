@@ -6,6 +6,7 @@ from statistics import fmean
 
 import pytest
 import transformers
+from playwright.sync_api import expect
 
 import forkwise
 from examples import calculator, maze
@@ -113,3 +114,9 @@ def test_the_tools_example_learns_from_its_transcripts(tokenizer, tmp_path):
     first, *_, last = steps_of(result)
     assert first["reward/tool_calls"] < last["reward/tool_calls"]
     assert first["accuracy"] + 0.25 < last["accuracy"]
+
+
+def test_the_report_shows_an_episodes_turns(job, visit):
+    page = visit(forkwise.train(**job | {"steps": 1}).folder / "report.html")
+    expect(page.locator("#group .forest")).to_contain_text("A sign points")
+    expect(page.locator("#group .forest")).to_contain_text("turn 2")

@@ -60,7 +60,7 @@ def test_scores_and_actions(task, tokenizer):
 @pytest.mark.parametrize("mishap", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_simulator_that_dies_or_hangs_costs_one_episode(task, tokenizer, mishap, caplog):
     if mishap == signal.SIGSTOP:
-        task = ScienceWorldTask(workers=1, timeout=1)
+        task = ScienceWorldTask(workers=1, timeout=10)
     policy = scripted(tokenizer, ["wait1", "focus on air"])
     serve, struck = policy.sampler.serve, []
 

@@ -1,0 +1,55 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from forkwise.signals import SIGNALS
+from tests import command, tiny
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch, taught_model):
+    monkeypatch.chdir(tmp_path)
+    settings = {"model": taught_model, "model.dtype": "float32", "task": tiny.SUMS, "sampling.max_tokens": 40}
+    return lambda *arguments, **changes: command.in_process(capsys, *arguments, *command.flags(settings | changes))
+
+
+def test_forks_shows_each_signals_forks_on_the_same_roots_and_overwrites_no_page(run):
+    status, out, _ = run("forks", "--signal", "probe", "--signal", "entropy", "--json")
+    assert status == 0
+    first, second = json.loads(out)["groups"][:2]
+    roots = [[each["pieces"] for each in group["members"] if each["parent"] is None] for group in (first, second)]
+    assert roots[0] == roots[1] and len(first["members"]) == 16
+    assert "entropy" in run("forks", "--signal", "entropy").out
+    assert sorted(path.name for path in Path().iterdir()) == ["forks-2.html", "forks.html"]
+
+
+def test_the_ranking_has_every_signal_behind_the_oracle(run):
+    status, out, _ = run("forks", "--rank", "--samples", 4, "--json", **{"sampling.temperature": 2, "data.limit": 8})
+    oracle, *rows = json.loads(out)["ranking"]
+    assert status == 0 and {row["signal"] for row in rows} == SIGNALS.keys() - {"direction"}
+    errors = [row["error"] for row in (oracle, *rows)]
+    assert errors == sorted(errors)
+    assert all(row["error_low"] - 1e-9 <= row["error"] <= row["error_high"] + 1e-9 for row in rows)
+
+
+def test_a_direction_is_fitted_from_a_filled_in_file_and_then_places_forks(run):
+    assert run("fit-direction", "--cuts", "cuts.jsonl", **{"data.limit": 8}).status == 0
+    refused = run("fit-direction", "--continuations", "cuts.jsonl")
+    assert refused.status == 2 and "row 1 has no 'certain' continuation" in refused.err
+
+    moods = {"certain": "Surely so.", "neutral": "Then add.", "doubting": "Wait, is it?"}
+    rows = [json.loads(line) | moods for line in Path("cuts.jsonl").read_text().splitlines()]
+    Path("cuts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    assert run("fit-direction", "--continuations", "cuts.jsonl").status == 0
+    assert np.linalg.norm(json.loads(Path("direction.json").read_text())["vector"]) > 0
+    shown = json.loads(run("forks", "--signal", '{kind="direction", path="direction.json"}', "--json").out)
+    assert shown["figures"][0]["forks/valid"] > 0
+
+
+def test_a_writer_supplies_the_continuations(run, taught_model):
+    assert run("fit-direction", "--writer", taught_model, "--cuts", "cuts.jsonl", **{"data.limit": 8}).status == 0
+    rows = [json.loads(line) for line in Path("cuts.jsonl").read_text().splitlines()]
+    complete = [row for row in rows if all(row[mood] for mood in ("certain", "neutral", "doubting"))]
+    assert 0 < json.loads(Path("direction.json").read_text())["cuts"] <= len(complete)
