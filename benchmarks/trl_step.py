@@ -3,7 +3,8 @@
     pip install trl
     python benchmarks/trl_step.py
 
-Each trainer runs in a process of its own, which waits while the other takes its step.
+Each trainer runs in a process of its own, which waits while another takes its step. TRL runs once for each size of its
+backward pass, and the fastest counts. The first step warms up, and is left out of the means.
 """
 
 import argparse
@@ -72,7 +73,7 @@ def run_forkwise(options, out):
             report(started, reward=line["reward"], generated=line["tokens_generated"], trained=line["tokens_trained"])
 
 
-def run_trl(options, out):
+def run_trl(options, out, batch):
     import datasets
     import transformers
     import trl
@@ -102,8 +103,8 @@ def run_trl(options, out):
         use_cpu=device.type == "cpu",
         bf16=False,  # This is autocast, which is slower than weights in bf16.
         gradient_checkpointing=False,
-        per_device_train_batch_size=options.trl_batch,
-        gradient_accumulation_steps=PROBLEMS * ROLLOUTS // options.trl_batch,
+        per_device_train_batch_size=batch,
+        gradient_accumulation_steps=PROBLEMS * ROLLOUTS // batch,
         num_generations=ROLLOUTS,
         max_completion_length=NEW_TOKENS,
         learning_rate=LEARNING_RATE,
@@ -129,7 +130,8 @@ def read_until(process, word):
 def compare(options):
     command = [sys.executable, __file__, *sys.argv[1:], "--only"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "env": os.environ | KEEP_HEAP}
-    trainers = {name: subprocess.Popen([*command, name], **pipes) for name in TRAINERS}
+    names = ["forkwise", *(f"trl-{batch}" for batch in options.trl_batch)]
+    trainers = {name: subprocess.Popen([*command, name], **pipes) for name in names}
     steps = {name: [] for name in trainers}
     for process in trainers.values():
         read_until(process, "ready")
@@ -142,27 +144,29 @@ def compare(options):
                 read_until(process, "ready")
             else:
                 process.communicate()
-    seconds = {name: fmean(step["seconds"] for step in own) for name, own in steps.items()}
+    seconds = {name: fmean(step["seconds"] for step in own[1:]) for name, own in steps.items()}
     for name, own in steps.items():
-        generated, trained = (sum(step[key] for step in own) for key in ("generated", "trained"))
+        generated, trained = (sum(step[key] for step in own[1:]) for key in ("generated", "trained"))
         print(
             f"{name:8} {seconds[name]:.1f} s a step, peak {own[-1]['peak_gb']:.2f} GB, "
             f"{generated:,} tokens generated and {trained:,} trained"
         )
-    print(f"forkwise is {seconds['trl'] / seconds['forkwise']:.2f} times as fast")
+    best = min(names[1:], key=seconds.get)
+    print(f"forkwise is {seconds[best] / seconds['forkwise']:.2f} times as fast as {best}")
 
-
-TRAINERS = {"forkwise": run_forkwise, "trl": run_trl}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=3)
-    parser.add_argument("--trl-batch", type=int, default=8, help="the rows in each of TRL's backward passes")
-    parser.add_argument("--only", choices=TRAINERS, help=argparse.SUPPRESS)
+    parser.add_argument("--steps", type=int, default=4, choices=range(2, 1000), metavar="N")
+    parser.add_argument("--trl-batch", type=int, nargs="+", default=[8, 16, 32], help="the rows in a backward pass")
+    parser.add_argument("--only", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.only:
         with tempfile.TemporaryDirectory() as folder:
-            TRAINERS[options.only](options, Path(folder))
+            if options.only == "forkwise":
+                run_forkwise(options, Path(folder))
+            else:
+                run_trl(options, Path(folder), int(options.only.removeprefix("trl-")))
     else:
         compare(options)
