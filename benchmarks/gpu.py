@@ -111,4 +111,4 @@ if __name__ == "__main__":
             sys.exit(1)
         torch.cuda.empty_cache()
         timing = [Path(__file__).with_name("trl_step.py"), "--model", folder, "--reward=even", "--new-tokens=256"]
-        sys.exit(subprocess.call([sys.executable, *timing, "--steps=4", "--warm-up=1", *for_timing]))
+        sys.exit(subprocess.call([sys.executable, *timing, *for_timing]))

@@ -20,7 +20,7 @@ import time
 from pathlib import Path
 from statistics import fmean
 
-PROBLEMS, ROLLOUTS, NEW_TOKENS, LEARNING_RATE = 8, 8, 64, 2e-5
+PROBLEMS, ROLLOUTS, LEARNING_RATE = 8, 8, 2e-5
 KEEP_HEAP = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 """forkwise sets these itself. They make TRL faster too, so both get them."""
 
@@ -34,6 +34,14 @@ def rows(steps):
 def last_number_is_right(completions, answer, **_):
     found = [re.findall(r"\d+", completion[0]["content"])[-1:] for completion in completions]
     return [float(last == [wanted]) for last, wanted in zip(found, answer, strict=True)]
+
+
+def ends_on_an_even_id(completion_ids, **_):
+    """Gives a random model's groups a gradient."""
+    return [float(ids[-1] % 2 == 0) for ids in completion_ids]
+
+
+REWARDS = {"sum": last_number_is_right, "even": ends_on_an_even_id}
 
 
 def wait_for_turn():
@@ -57,11 +65,11 @@ def run_forkwise(options, out):
     settings = {
         "model": options.model,
         "data": rows(options.steps),
-        "reward": trl_reward(last_number_is_right),
+        "reward": trl_reward(REWARDS[options.reward]),
         "steps": options.steps,
         "problems_per_step": PROBLEMS,
         "rollout.group_size": ROLLOUTS,
-        "sampling.max_tokens": NEW_TOKENS,
+        "sampling.max_tokens": options.new_tokens,
         "optim.lr": LEARNING_RATE,
     }
     with open_bench(load_config(None, settings)) as bench:
@@ -84,7 +92,7 @@ def run_trl(options, out, batch):
     step = {}
 
     def reward(completions, completion_ids, answer, **_):
-        rewards = last_number_is_right(completions, answer)
+        rewards = REWARDS[options.reward](completions=completions, completion_ids=completion_ids, answer=answer)
         tokens = sum(map(len, completion_ids))
         step.update(reward=fmean(rewards), generated=tokens, trained=tokens)
         return rewards
@@ -106,7 +114,7 @@ def run_trl(options, out, batch):
         per_device_train_batch_size=batch,
         gradient_accumulation_steps=PROBLEMS * ROLLOUTS // batch,
         num_generations=ROLLOUTS,
-        max_completion_length=NEW_TOKENS,
+        max_completion_length=options.new_tokens,
         learning_rate=LEARNING_RATE,
         lr_scheduler_type="constant",
         max_steps=options.steps,
@@ -159,7 +167,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=4, choices=range(2, 1000), metavar="N")
-    parser.add_argument("--trl-batch", type=int, nargs="+", default=[8, 16, 32], help="the rows in a backward pass")
+    parser.add_argument("--new-tokens", type=int, default=64)
+    parser.add_argument("--reward", choices=REWARDS, default="sum")
+    parser.add_argument("--trl-batch", type=int, nargs="+", default=[8, 16], help="the rows in a backward pass")
     parser.add_argument("--only", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.only:
