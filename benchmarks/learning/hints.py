@@ -8,10 +8,12 @@ one or the answer. What is measured is whether HiLL finds the hint that helps, a
 import random
 from statistics import fmean
 
-from common import MODEL, train
+from common import MODEL, evaluations, row, steps, train, with_error
 
-from forkwise import Problem
+from forkwise import Problem, metrics
 from forkwise.rollouts.hint_text import hint_request
+from forkwise.rollouts.independent import Independent
+from forkwise.scheduling import gather
 from forkwise.tasks.arithmetic import ArithmeticTask
 
 SUMS = {"depth": 3, "digits": 2}
@@ -19,6 +21,18 @@ JOB = {"task": {"kind": "arithmetic", **SUMS}, "sampling": {"max_tokens": 64}, "
 TRAINING = {"steps": 16, "optim": {"lr": 2e-5}}
 HINTS = {"instruction": "Give a hint.", "sampling": {"max_tokens": 20}}
 USEFUL, IDLE = "Go step by step.", ["Take care.", "Read it again."]
+
+
+class WithControl(Independent):
+    """Also notes whether 32 more unhinted rollouts, the most that 4 hints draw, would have rescued a failed group."""
+
+    async def grow(self, explorer, sampled=()):
+        [group] = await super().grow(explorer, sampled)
+        if not any(member.verdict.correct for member in group.members):
+            with metrics.collect():  # They are no part of the run's cost.
+                more = await explorer.grade(await gather(explorer.root("control", index) for index in range(32)))
+            metrics.observe("control/recovered", any(each.verdict.correct for each in more))
+        return [group]
 
 
 def examples(rng):
@@ -31,11 +45,26 @@ def examples(rng):
         yield request, f"<hint>{rng.choice([USEFUL, *IDLE, f'It is {problem.answer}.'])}</hint>"
 
 
-def mean(lines, name):
-    return f"{fmean(line[name] for line in lines if name in line):.3f}"
+def over_failed_groups(lines, name):
+    known = [line for line in lines if name in line]
+    return f"{fmean([line[name] for line in known], [line['hints/all_wrong_before'] for line in known]):.2f}"
 
 
 data = [{"prompt": prompt, "solution": solution} for prompt, solution in examples(random.Random(0))]
 warm = train("warm", model=MODEL, method="sft", data=data, steps=50, optim={"lr": 1e-4})
-hill = train("hill", **JOB, **TRAINING, model=warm, method="hill", hints=HINTS)
+hill = train("hill", **JOB, **TRAINING, model=warm, method="hill", hints=HINTS, rollout=WithControl())
 grpo = train("grpo", **JOB, **TRAINING, model=warm, method="grpo")
+
+row("steps", "all-wrong groups", "recovered by hints", "by more rollouts", "the hinter's reward", "leaks")
+half = TRAINING["steps"] // 2
+for lines in (steps(hill)[:half], steps(hill)[half:]):
+    failed = round(sum(line["hints/all_wrong_before"] for line in lines) * JOB["problems_per_step"])
+    names = ("hints/recovered", "control/recovered", "hints/reward", "hints/invalid/leak")
+    span, groups = f"{lines[0]['step']} to {lines[-1]['step']}", len(lines) * JOB["problems_per_step"]
+    row(span, f"{failed} of {groups}", *(over_failed_groups(lines, name) for name in names))
+
+row("method", "accuracy before", "accuracy after", "tokens generated", "groups with no signal")
+for name, run in {"hill": hill, "grpo": grpo}.items():
+    accuracies = (with_error(line, "accuracy") for line in evaluations(run))
+    no_signal = fmean(line["groups/no_signal"] for line in steps(run))
+    row(name, *accuracies, sum(line["tokens_generated"] for line in steps(run)), f"{no_signal:.0%}")

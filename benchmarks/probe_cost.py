@@ -1,0 +1,43 @@
+"""The probe's share of a belief-shift step, on short and on long chains.
+
+    python benchmarks/probe_cost.py 64 1000
+
+SmolLM2 goes on with a table of sums as raw text, which it does until the limit. Every group gets a gradient.
+"""
+
+import sys
+import tempfile
+
+import forkwise
+from forkwise.runs.folder import RunFolder
+
+
+def has_an_even_sum(response, problem):
+    return sum(response.tokens) % 2
+
+
+def measure(tokens, out):
+    tables = ["".join(f"{start + n} + 1 = {start + n + 1}\n" for n in range(8)) for start in (10, 40)]
+    result = forkwise.train(
+        model="HuggingFaceTB/SmolLM2-135M-Instruct",
+        method="belief-shift",
+        data=[{"prompt": table} for table in tables],
+        reward=has_an_even_sum,
+        prompt={"raw": True},
+        sampling={"max_tokens": tokens},
+        steps=1,
+        problems_per_step=len(tables),
+        out=out,
+    )
+    [line] = RunFolder(result.folder).metrics()
+    print(
+        f"roots of {line['response_tokens']:.0f} tokens: the probe takes {line['seconds/signal']:.2f} s of "
+        f"{line['seconds']:.1f} s, {line['seconds/signal'] / line['seconds']:.1%}; "
+        f"{line['tokens_prefilled']:,} tokens prefilled and {line['tokens_decoded']:,} decoded"
+    )
+
+
+if __name__ == "__main__":
+    for tokens in map(int, sys.argv[1:]):
+        with tempfile.TemporaryDirectory() as out:
+            measure(tokens, out)
