@@ -14,7 +14,7 @@ from transformers.utils import find_adapter_config_file
 
 from forkwise.errors import UserError
 from forkwise.models.chat import ChatFormat
-from forkwise.models.hardware import keep_heap, pick_device, pick_dtype
+from forkwise.models.hardware import bound_kernel_caches, keep_heap, pick_device, pick_dtype
 from forkwise.models.language_model import LanguageModel
 from forkwise.models.settings import LoraSettings, ModelSettings, PromptSettings
 from forkwise.models.sharing import share_prefixes
@@ -49,6 +49,7 @@ def load_model(settings: ModelSettings, seed: int = 0, share_with: LanguageModel
     dtype = pick_dtype(settings.dtype, device)
     if device.type == "cpu":
         keep_heap()
+        bound_kernel_caches()
     transformers.utils.logging.disable_progress_bar()
     with _naming(settings.name):
         base, adapter = locate(settings)
