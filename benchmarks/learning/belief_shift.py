@@ -1,13 +1,13 @@
-"""Belief-shift branching on chains of six sums and differences, after a warm start that teaches a line a step."""
+"""Belief-shift branching on chains of five sums, after a warm start that teaches a line a step."""
 
 from statistics import fmean
 
 from common import MODEL, evaluations, row, steps, train, with_error
 
-JOB = {"task": {"kind": "arithmetic", "depth": 6, "digits": 1, "operators": "+-"}, "sampling": {"max_tokens": 96}}
+JOB = {"task": {"kind": "arithmetic", "depth": 5, "digits": 1}, "sampling": {"max_tokens": 96}}
 
-warm = train("warm", **JOB, model=MODEL, method="sft", steps=16, optim={"lr": 1e-4}, eval={"limit": 32})
-run = train("belief-shift", **JOB, model=warm, method="belief-shift", steps=20, problems_per_step=4, optim={"lr": 2e-5})
+warm = train("warm", **JOB, model=MODEL, method="sft", steps=6, optim={"lr": 1e-4}, eval={"limit": 32})
+run = train("belief-shift", **JOB, model=warm, method="belief-shift", steps=20, problems_per_step=6, optim={"lr": 1e-5})
 lines = steps(run)
 row("accuracy before", "accuracy after", "tokens generated", "siblings disagree", "the probe's share of a step")
 row(

@@ -36,7 +36,8 @@ signals = {name: name for name in SIGNALS} | {
     "lens, depth": '{kind="lens", readout="depth"}',
 }
 (OUT / "ranking.html").unlink(missing_ok=True)
-_, ranking = rank_forks(list(signals.values()), JOB | {"out": str(OUT / "ranking.html")}, RankingSettings())
+settings = JOB | {"out": str(OUT / "ranking.html"), "data.limit": 48}
+_, ranking = rank_forks(list(signals.values()), settings, RankingSettings())
 print(f"{len(ranking.groups)} chains count; {ranking.flat} are flat and {ranking.short} too short")
 names = {written: name for name, written in signals.items()}
 row("signal", "error", "behind the best", "shift", "tokens generated", "tokens read")
