@@ -56,7 +56,7 @@ function curvesSection() {
     return { draw: () => plotCurves(box, pick, axis, y()), element: el("div.card", el("h3", heading), remark, box) };
   };
   const cards = datasets().map((name) => card(
-    `Held-out accuracy on ${name}`, note("Problems that are not trained on, with no hints and no forks."),
+    `Accuracy on ${name}`, note("Problems that are not trained on, with no hints and no forks."),
     (series) => series.accuracy[name], () => ({ title: "accuracy", tickformat: ".1~%" })));
   if (names.includes(main)) {
     const remark = main === "reward" ? "The mean over whole, unhinted responses in training." : "Offline training has no reward.";
