@@ -2,7 +2,7 @@
 
     python benchmarks/probe_cost.py 64 1000
 
-SmolLM2 goes on with a table of sums as raw text, which it does until the limit. Every group gets a gradient.
+SmolLM2 goes on with a table of sums as raw text. Top-p keeps it at that until the limit. Every group gets a gradient.
 """
 
 import sys
@@ -17,14 +17,15 @@ def has_an_even_sum(response, problem):
 
 
 def measure(tokens, out):
-    tables = ["".join(f"{start + n} + 1 = {start + n + 1}\n" for n in range(8)) for start in (10, 40)]
+    pairs = [(10 + 37 * n % 90, 10 + 53 * n % 90) for n in range(24)]
+    tables = ["".join(f"{a} + {b} = {a + b}\n" for a, b in half) for half in (pairs[:12], pairs[12:])]
     result = forkwise.train(
         model="HuggingFaceTB/SmolLM2-135M-Instruct",
         method="belief-shift",
         data=[{"prompt": table} for table in tables],
         reward=has_an_even_sum,
         prompt={"raw": True},
-        sampling={"max_tokens": tokens},
+        sampling={"max_tokens": tokens, "top_p": 0.8},
         steps=1,
         problems_per_step=len(tables),
         out=out,
