@@ -2,25 +2,38 @@
 
     python benchmarks/probe_cost.py 64 1000
 
-SmolLM2 goes on with a table of sums as raw text. Top-p keeps it at that until the limit. Every group gets a gradient.
+SmolLM2 goes on with a table of sums as raw text, until the limit. Every group gets a gradient.
 """
 
 import sys
 import tempfile
 
+import transformers
+
 import forkwise
 from forkwise.runs.folder import RunFolder
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def save_model_that_never_ends(folder):
+    """Its end token is one that it doesn't write."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, eos_token="<empty_output>")
+    network = transformers.AutoModelForCausalLM.from_pretrained(MODEL)
+    network.config.eos_token_id = network.generation_config.eos_token_id = tokenizer.eos_token_id
+    for part in (tokenizer, network):
+        part.save_pretrained(folder)
 
 
 def has_an_even_sum(response, problem):
     return sum(response.tokens) % 2
 
 
-def measure(tokens, out):
+def measure(model, tokens, out):
     pairs = [(10 + 37 * n % 90, 10 + 53 * n % 90) for n in range(24)]
     tables = ["".join(f"{a} + {b} = {a + b}\n" for a, b in half) for half in (pairs[:12], pairs[12:])]
     result = forkwise.train(
-        model="HuggingFaceTB/SmolLM2-135M-Instruct",
+        model=model,
         method="belief-shift",
         data=[{"prompt": table} for table in tables],
         reward=has_an_even_sum,
@@ -39,6 +52,7 @@ def measure(tokens, out):
 
 
 if __name__ == "__main__":
-    for tokens in map(int, sys.argv[1:]):
-        with tempfile.TemporaryDirectory() as out:
-            measure(tokens, out)
+    with tempfile.TemporaryDirectory() as folder:
+        save_model_that_never_ends(f"{folder}/model")
+        for tokens in map(int, sys.argv[1:]):
+            measure(f"{folder}/model", tokens, f"{folder}/{tokens}")

@@ -69,6 +69,8 @@ function reliabilityChart(lines) {
   return plot(el("div.chart.square"), [diagonal, ...traces], { ...axes, showlegend: true });
 }
 
+const SIGNALS_DRAWN_AT_FIRST = 3;
+
 /** A response's value curve, over the signals that try to find its turns. */
 function valueChart({ values, signals = {} }) {
   const scores = Object.entries(signals).map(([name, { positions, scores }], index) => {
@@ -77,9 +79,10 @@ function valueChart({ values, signals = {} }) {
       x: positions, y: scores.map((score) => (known(score) ? (score - low) / span : null)), name: literal(name),
       text: scores.map((score) => `${literal(name)}: ${number(score)}`), hoverinfo: "text",
       mode: "lines+markers", line: { color: colourOf(index), width: 1, dash: "dot" }, marker: { size: 5 },
+      visible: index < SIGNALS_DRAWN_AT_FIRST || "legendonly",
     };
   });
   const curve = { x: values.positions, y: values.values, name: "value", mode: "lines+markers", line: { color: "#111827", width: 3 } };
   const y = { title: "value, and scaled scores", range: [-0.05, 1.05] };
-  return plot(el("div.chart.low"), [curve, ...scores], { x: { title: "token" }, y, showlegend: true });
+  return plot(el("div.chart.low"), [curve, ...scores], { x: { title: "token" }, y, showlegend: true, legend: {} });
 }

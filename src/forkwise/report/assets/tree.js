@@ -32,11 +32,12 @@ function facts(pairs) {
   return el("dl.facts", given.map(([key, value]) => [el("dt", key), el("dd", visible(anyValue(value)))]));
 }
 
-function verdictOf(member, isHint) {
+/** `start` is where the leaf begins in the member's own tokens: under tree credit, earlier segments have other advantages. */
+function verdictOf(member, start, isHint) {
   const { verdict, notes } = member;
   const words = isHint ? ["✓ helps", "✗ no help"] : ["✓ right", "✗ wrong"];
   const [kind, word] = !known(verdict.reward) ? ["failed", "? ungraded"] : verdict.correct ? ["right", words[0]] : ["wrong", words[1]];
-  const advantages = distinct((member.advantages ?? []).filter(known));
+  const advantages = distinct((member.advantages ?? []).slice(start).filter(known));
   const remarks = [
     known(verdict.reward) && !verdict.blocks.length && verdict.reward !== +verdict.correct && `reward ${number(verdict.reward)}`,
     advantages.length === 1 && (isSelected(member) ? `weight ${number(advantages[0])}` : `adv. ${signed(advantages[0])}`),
@@ -55,9 +56,9 @@ function detailsOf({ verdict, notes, fork, pieces }) {
   return el("div.details", facts([...pairs, ...Object.entries(verdict.components), ...own]), resampled);
 }
 
-function leaf(member, text, view) {
+function leaf(member, start, text, view) {
   const { error, feedback } = member.verdict;
-  const verdict = verdictOf(member, view.isHint);
+  const verdict = verdictOf(member, start, view.isHint);
   const asides = [error && el("p.error", visible(`The grader failed: ${error}`)), member.turns && feedback && note(visible(feedback))];
   const segment = el("div.segment", text, asides.filter(Boolean));
   let details;
@@ -69,7 +70,7 @@ function leaf(member, text, view) {
 function subtree(member, start, positions, view) {
   const [at, ...later] = positions;
   const text = passage(member, start - member.fork, known(at) ? at - member.fork : member.pieces.length, view);
-  if (!known(at)) return leaf(member, text, view);
+  if (!known(at)) return leaf(member, start - member.fork, text, view);
   const leaves = leavesFrom(member, at), signal = member.notes.signal;
   const score = signal?.scores[signal.positions.indexOf(at)];
   const caption = el("div.fork", el("b", `fork at token ${at}`), known(score) && el("span", `signal ${number(score)}`),
