@@ -32,5 +32,5 @@ for index, (name, method) in enumerate(METHODS.items()):
     row(name, *(with_error(after, figure) for figure in FIGURES), sum(line["tokens_generated"] for line in steps(run)))
 
 row("baseline", "RMSE", "on right answers", "on wrong answers")
-for each in compare_baselines(JOB | {"model": warm, "method": "bae"}, problems=32, samples=16):
+for each in compare_baselines(JOB | {"model": warm / "model", "method": "bae"}, problems=32, samples=16):
     row(each.baseline, *(f"{error:.3f}" for error in (each.rmse, each.rmse_correct, each.rmse_incorrect)))
