@@ -5,7 +5,7 @@ The warm start teaches the format with confidences that are drawn at random.
 
 import random
 
-from common import MODEL, evaluations, row, steps, train, with_error
+from common import MODEL, OUT, evaluations, row, steps, train, with_error
 
 from forkwise.jobs.baselines import compare_baselines
 from forkwise.tasks.arithmetic import ArithmeticTask
@@ -31,6 +31,7 @@ for index, (name, method) in enumerate(METHODS.items()):
         row("warm start", *(with_error(before, figure) for figure in FIGURES), "")
     row(name, *(with_error(after, figure) for figure in FIGURES), sum(line["tokens_generated"] for line in steps(run)))
 
-row("baseline", "RMSE", "on right answers", "on wrong answers")
-for each in compare_baselines(JOB | {"model": warm / "model", "method": "bae"}, problems=32, samples=16):
-    row(each.baseline, *(f"{error:.3f}" for error in (each.rmse, each.rmse_correct, each.rmse_incorrect)))
+row("model", "baseline", "RMSE", "on right answers", "on wrong answers")
+for name in ("warm", "bae"):
+    for each in compare_baselines(JOB | {"model": OUT / name / "model", "method": "bae"}, problems=32, samples=16):
+        row(name, each.baseline, *(f"{error:.3f}" for error in (each.rmse, each.rmse_correct, each.rmse_incorrect)))

@@ -79,6 +79,19 @@ def test_a_model_that_a_tree_would_get_wrong_runs_unshared(family, changes, reas
     assert_matches_plain_passes(model, twin)
 
 
+@pytest.mark.parametrize(("spoilt", "shares"), [(1, True), (99, False)])
+def test_one_stray_trial_is_forgiven_and_a_lasting_fault_is_not(tokenizer, spoilt, shares):
+    network, left = tiny.make_network("llama", tokenizer).eval(), iter(range(spoilt))
+
+    def spoil_tree_passes(module, inputs, hidden):
+        if network.config._attn_implementation == attention.IMPLEMENTATION and next(left, None) is not None:
+            hidden[:, -1] *= -1
+
+    network.model.norm.register_forward_hook(spoil_tree_passes)
+    share_prefixes(model := LanguageModel(network))
+    assert bool(model.cache_shapes) == shares
+
+
 def test_a_model_with_an_unknown_head_is_refused(tokenizer):
     class Odd(transformers.LlamaForCausalLM):
         def forward(self, *args, **kwargs):
