@@ -109,9 +109,9 @@ def served_logprobs(url, tokens):
 
 
 def train_and_compare(url, out, **changes):
-    """Trains for a step. The evaluation after it leaves the server with the weights that are exported."""
+    """Trains for a step that is large beside bf16's rounding. The evaluation after it delivers the new weights."""
     ask = [{"prompt": "What is 2 + 2?", "answer": "4"}]
-    small = {"steps": 1, "sampling.max_tokens": 24, "optim.lr": 1e-4, "eval_data": ask, "eval.max_tokens": 2}
+    small = {"steps": 1, "sampling.max_tokens": 24, "optim.lr": 1e-3, "eval_data": ask, "eval.max_tokens": 2}
     forkwise.train(**jobs.job(MODEL, url, out, **small | changes))
     (line,) = (line for line in RunFolder(out).metrics() if "reward" in line)
     assert line["updates"] == 1
@@ -120,23 +120,30 @@ def train_and_compare(url, out, **changes):
     text = "user\nWhat is 35 + 7?\nassistant\nTo add 7 to 35, count on from 35. The sum of the two numbers is 42."
     tokens = tuple(transformers.AutoTokenizer.from_pretrained(MODEL).encode(text))
     with torch.no_grad():
-        networks = (transformers.AutoModelForCausalLM.from_pretrained(each).float() for each in (MODEL, out / "model"))
-        before, after = (plain.logprobs(each, tokens[:1], tokens[1:]).numpy() for each in networks)
+        versions = ((MODEL, torch.float32), (out / "model", torch.float32), (out / "model", torch.bfloat16))
+        networks = (transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype) for name, dtype in versions)
+        before, after, rounded = (plain.logprobs(each, tokens[:1], tokens[1:]).numpy() for each in networks)
+    rounding = abs(rounded - after).mean()
     to_old, to_new = (abs(served_logprobs(url, tokens) - each).mean() for each in (before, after))
-    print(
-        f"\nlogprob_gap {line['logprob_gap']:.3f}. The server is {to_new:.3f} from the new, {to_old:.3f} from the old."
-    )
-    assert to_new < ROUNDING
+    print(f"\nThe server is {to_new:.3f} from the new weights and {to_old:.3f} from the old; bf16 is {rounding:.3f}.")
+    assert to_new < 2 * rounding
     assert to_old > 3 * to_new
     return line
 
 
-class TestAllWeights:
-    @pytest.fixture(scope="class")
-    def url(self, tmp_path_factory):
-        with serving(tmp_path_factory.mktemp("vllm") / "log") as (url, _):
-            yield url
+@pytest.fixture(scope="class")
+def url(tmp_path_factory):
+    with serving(tmp_path_factory.mktemp("vllm") / "log") as (url, _):
+        yield url
 
+
+@pytest.fixture(scope="class")
+def server(tmp_path_factory):
+    with serving(tmp_path_factory.mktemp("vllm") / "log", **ADAPTED) as server:
+        yield server
+
+
+class TestAllWeights:
     @pytest.mark.parametrize("method", METHODS)
     def test_a_method_trains_and_the_server_follows(self, method, url, tmp_path):
         line = train_and_compare(url, tmp_path, method=method, **METHODS[method])
@@ -165,7 +172,7 @@ class TestAllWeights:
                 counting = policy.chat.tokenize("1, 2, 3, 4, 5, 6,")
                 requests = [
                     (counting, policy.sampling.but(temperature=0, max_tokens=24, stop=(" 9",))),
-                    (policy.chat.encode("Say hello."), policy.sampling.but(temperature=0, max_tokens=24)),
+                    (policy.chat.encode("What is the capital of France?"), policy.sampling.but(temperature=0, max_tokens=24)),
                 ]
                 completions = [run(policy.generate(prefix, ("test",), sampling)) for prefix, sampling in requests]
                 assert policy.chat.decode(completions[0].tokens) == " 7, 8, 9"
@@ -186,11 +193,6 @@ class TestAllWeights:
 
 
 class TestAnAdapterAtAnotherTemperature:
-    @pytest.fixture(scope="class")
-    def server(self, tmp_path_factory):
-        with serving(tmp_path_factory.mktemp("vllm") / "log", **ADAPTED) as server:
-            yield server
-
     def test_it_trains_and_the_server_follows(self, server, tmp_path):
         train_and_compare(server[0], tmp_path, **ADAPTED, **{"optim.lr": 3e-3, "rollout.group_size": 4})
 

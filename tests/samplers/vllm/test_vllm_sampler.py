@@ -1,11 +1,12 @@
 import httpx
 import numpy as np
 import pytest
+from safetensors.torch import load_file
 
 from forkwise.samplers.measures import Activations, Entropies, LogProbs, TopTokens
 from forkwise.samplers.vllm.routing import Router
 from forkwise.scheduling import gather, run
-from tests import plain
+from tests import plain, tiny
 from tests.samplers.vllm import jobs
 
 COMPLETIONS = "/v1/completions"
@@ -26,6 +27,14 @@ def test_after_an_update_the_server_has_the_new_weights(family, lora, start, ran
         assert len(list(tmp_path.glob("*/*/"))) == 1
     assert (len(server.bodies("/collective_rpc")), len(server.adapters)) == ((1, 1) if lora else (2, 0))
     assert not list(tmp_path.iterdir())
+
+
+def test_a_tied_head_is_sent_under_its_own_name(start, tokenizer, tmp_path):
+    name = tiny.save(tiny.make_network("llama", tokenizer, tie_word_embeddings=True), tokenizer, tmp_path / "tied")
+    with jobs.opened(name, start(name).url, **{"vllm.folder": tmp_path / "shared"}) as (policy, model):
+        jobs.respond(policy)
+        [file] = tmp_path.glob("shared/**/model.safetensors")
+        assert load_file(file)["lm_head.weight"].equal(model.base.get_input_embeddings().weight)
 
 
 def test_a_job_never_samples_from_what_an_earlier_one_left(stand_in):

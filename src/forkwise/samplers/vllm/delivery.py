@@ -152,6 +152,8 @@ def _save_base(model: LanguageModel, folder: Path) -> None:
     base.should_save_on_this_rank = lambda _: True  # transformers would write nothing on any peer but the first.
     named = base.state_dict().items()
     weights = {name.replace(".base_layer.", "."): each for name, each in named if ".lora_" not in name}
+    # On a CPU, vLLM keeps a repacked copy of a tied head, and renews it only if the head is sent under its own name.
+    weights |= {name: weights[name].clone() for name in base.all_tied_weights_keys}
     base.save_pretrained(folder, state_dict=weights)
 
 
