@@ -38,7 +38,8 @@ def show(name, run):
 def hint_examples():
     for problem in read_problems(sys.argv[2], CodeTask(), DataSettings()).problems[-128:]:
         request = hint_request(HINTS["instruction"], problem, attempt="pass")
-        yield {"prompt": request, "solution": f"<hint>{problem.solution.strip().splitlines()[-1].strip()}</hint>"}
+        last_line = problem.solution.rstrip("` \t\r\n").splitlines()[-1].strip()
+        yield {"prompt": request, "solution": f"<hint>{last_line}</hint>"}
 
 
 row("run", "updates", "groups with a gradient", "tokens trained")

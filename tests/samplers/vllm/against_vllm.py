@@ -172,7 +172,10 @@ class TestAllWeights:
                 counting = policy.chat.tokenize("1, 2, 3, 4, 5, 6,")
                 requests = [
                     (counting, policy.sampling.but(temperature=0, max_tokens=24, stop=(" 9",))),
-                    (policy.chat.encode("What is the capital of France?"), policy.sampling.but(temperature=0, max_tokens=24)),
+                    (
+                        policy.chat.encode("What is the capital of France?"),
+                        policy.sampling.but(temperature=0, max_tokens=24),
+                    ),
                 ]
                 completions = [run(policy.generate(prefix, ("test",), sampling)) for prefix, sampling in requests]
                 assert policy.chat.decode(completions[0].tokens) == " 7, 8, 9"
