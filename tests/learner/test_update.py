@@ -174,3 +174,11 @@ def test_whole_trees_are_dealt_evenly(seed):
     loads = [count_nodes([each.sequence for each in hand]) for hand in hands]
     largest = max(count_nodes([each.prompt_tokens + each.tokens for each in group]) for group in groups)
     assert max(loads) <= max(largest, 4 / 3 * sum(loads) / 3)
+
+
+@pytest.mark.parametrize(("memory", "passes"), [({}, 1), ({"tokens": 512}, 8)])
+def test_by_default_a_long_prompt_is_not_computed_again_for_each_response(memory, passes, llama):
+    rng = np.random.default_rng(0)
+    prompt = plain.words(rng, 600)
+    samples = [Sample(prompt, plain.words(rng, 10), np.zeros(10), np.ones(10), np.ones(10)) for _ in range(8)]
+    assert len(plain.learner(llama(), memory=memory).plan(samples)) == passes

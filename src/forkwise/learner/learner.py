@@ -31,7 +31,7 @@ class Learner:
     ) -> None:
         self.weights, self._loss, self._optim = weights, loss, optim
         self._model = weights.model
-        self._budget = memory.tokens_on(self._model.device.type)
+        self._memory = memory
         self._temperature, self._limit = sampling.temperature or 1.0, sampling.max_tokens
         self._entropy_weight = torch.zeros((), dtype=torch.float64)
         if memory.gradient_checkpointing:
@@ -84,7 +84,9 @@ class Learner:
         return {"parameters": self.weights.state(), "entropy_weight": self._entropy_weight}
 
     def _passes(self, samples: list[Weighed]) -> list[Pass]:
-        return into_passes(samples, self._budget, shared=self._model.shares_prefixes)
+        longest = max((len(each.sequence) for each in samples), default=0)
+        budget = self._memory.tokens_on(self._model.device.type, longest)
+        return into_passes(samples, budget, shared=self._model.shares_prefixes)
 
     def _backward(self, batch: Pass, old: Tensor | None, reference: Tensor | None) -> dict[str, Tensor]:
         loss = self._loss
