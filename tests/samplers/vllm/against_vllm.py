@@ -120,13 +120,11 @@ def train_and_compare(url, out, **changes):
     text = "user\nWhat is 35 + 7?\nassistant\nTo add 7 to 35, count on from 35. The sum of the two numbers is 42."
     tokens = tuple(transformers.AutoTokenizer.from_pretrained(MODEL).encode(text))
     with torch.no_grad():
-        versions = ((MODEL, torch.float32), (out / "model", torch.float32), (out / "model", torch.bfloat16))
-        networks = (transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype) for name, dtype in versions)
-        before, after, rounded = (plain.logprobs(each, tokens[:1], tokens[1:]).numpy() for each in networks)
-    rounding = abs(rounded - after).mean()
+        networks = (transformers.AutoModelForCausalLM.from_pretrained(each).float() for each in (MODEL, out / "model"))
+        before, after = (plain.logprobs(each, tokens[:1], tokens[1:]).numpy() for each in networks)
     to_old, to_new = (abs(served_logprobs(url, tokens) - each).mean() for each in (before, after))
-    print(f"\nThe server is {to_new:.3f} from the new weights and {to_old:.3f} from the old; bf16 is {rounding:.3f}.")
-    assert to_new < 2 * rounding
+    print(f"\nThe server is {to_new:.3f} from the new weights and {to_old:.3f} from the old.")
+    assert to_new < ROUNDING
     assert to_old > 3 * to_new
     return line
 
