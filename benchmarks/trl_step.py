@@ -21,12 +21,7 @@ from pathlib import Path
 from statistics import fmean
 
 PROBLEMS, ROLLOUTS, LEARNING_RATE = 8, 8, 2e-5
-ALLOCATION = {
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(2**40),
-    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
-    "LRU_CACHE_CAPACITY": "64",
-}
+KEEP_HEAP = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 """forkwise sets these itself. They suit TRL too, so both get them."""
 
 
@@ -141,8 +136,11 @@ def read_until(process, word):
 
 
 def compare(options):
+    from forkwise.models.hardware import bound_kernel_caches
+
+    bound_kernel_caches()  # Every trainer inherits it.
     command = [sys.executable, __file__, *sys.argv[1:], "--only"]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "env": os.environ | ALLOCATION}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "env": os.environ | KEEP_HEAP}
     names = ["forkwise", *(f"trl-{batch}" for batch in options.trl_batch)]
     trainers = {name: subprocess.Popen([*command, name], **pipes) for name in names}
     steps = {name: [] for name in trainers}
