@@ -28,6 +28,9 @@ class Weights:
             {"params": [each for each in masters if each.ndim <= 1], "weight_decay": 0.0},
         ]
         self._optimizer = torch.optim.AdamW(groups, betas=optim.betas, fused=True)
+        for master in masters:  # AdamW would wait for its first step, and a checkpoint is restored into these.
+            moments = {moment: torch.zeros_like(master) for moment in ("exp_avg", "exp_avg_sq")}
+            self._optimizer.state[master] = {"step": torch.zeros((), device=master.device), **moments}
 
     def gradients(self) -> dict[str, Tensor]:
         """What backward passes have added up since the last step."""
@@ -55,10 +58,6 @@ class Weights:
 
     def state(self) -> dict[str, Any]:
         """The tensors of a checkpoint. To restore one, write into these and then `publish`."""
-        for master in self._masters.values():
-            if not self._optimizer.state[master]:
-                moments = {moment: torch.zeros_like(master) for moment in ("exp_avg", "exp_avg_sq")}
-                self._optimizer.state[master] = {"step": torch.zeros((), device=master.device), **moments}
         return {name: {"weight": each, **self._optimizer.state[each]} for name, each in self._masters.items()}
 
     def keep_initial(self) -> None:

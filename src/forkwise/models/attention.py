@@ -18,6 +18,8 @@ from forkwise.trajectories import Indices
 
 IMPLEMENTATION = "forkwise"
 _MOST_KEPT_KEYS = 2048
+_KEY_MULTIPLE = 32
+"""A CPU compiles a kernel for each shape, and is faster on whole vectors."""
 _BLOCK_SIZE, _FUSED_BLOCK_SIZE = 128, 1024
 
 
@@ -72,7 +74,7 @@ class TreeAttention:
         self._kept: dict[tuple[int, int | None], Block] = {}
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return _BlockwiseAttention.apply(query[0], key[0], value[0], self, layer)[None]
+        return _BlockwiseAttention.apply(query[0], key[0].contiguous(), value[0].contiguous(), self, layer)[None]
 
     def blocks(self, window: int | None, dtype: torch.dtype) -> Iterator[Block]:
         size = _FUSED_BLOCK_SIZE if self._fused else _BLOCK_SIZE
@@ -95,8 +97,10 @@ class TreeAttention:
         one_branch = (queries[-1] < ends[keys]).all() and keys[-len(queries)] == queries[0]
         if self._fused and one_branch and len(keys) <= (window or len(keys)):
             return Block(rows, tensor(keys), None)
+        count, keys = len(keys), np.pad(keys, (0, -len(keys) % _KEY_MULTIPLE), mode="edge")
         query, key = tensor(queries)[:, None], tensor(keys)
         hidden = (query < key) | (query >= tensor(ends[keys]))
+        hidden[:, count:] = True
         if window:
             hidden |= tensor(positions[queries] - window)[:, None] >= tensor(positions[keys])
         return Block(rows, key, hidden.new_zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, -torch.inf))
@@ -105,14 +109,36 @@ class TreeAttention:
 def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float) -> Tensor:
     """[H, Q, D] over twice [G, K, D], with a block's bias, to [H, Q, D]."""
     heads, count, _ = query.shape
-    groups = len(key)
     if bias is not None and not _is_fused(query.device):
-        scores = (query * scale).reshape(groups, -1, query.shape[-1]) @ key.mT
-        weights = (scores.view(heads, count, -1) + bias).softmax(-1)
-        return (weights.view(scores.shape) @ value).view(heads, count, -1)
-    key, value = (each.repeat_interleave(heads // groups, dim=0)[None] for each in (key, value))
+        return (_weights(_folded(query * scale, key), key, bias) @ value).view(heads, count, -1)
+    key, value = (each.repeat_interleave(heads // len(each), dim=0)[None] for each in (key, value))
     mask = causal_lower_right(count, key.shape[2]) if bias is None else bias  # FlashAttention takes no bias.
     return scaled_dot_product_attention(query[None], key, value, mask, scale=scale)[0]
+
+
+def _gradients(
+    upstream: Tensor, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float
+) -> tuple[Tensor, ...]:
+    """Those of `attend`, to its query, key and value."""
+    if bias is None or _is_fused(query.device):
+        inputs = [each.requires_grad_() for each in (query, key, value)]
+        with torch.enable_grad():
+            return torch.autograd.grad(attend(query, key, value, bias, scale), inputs, upstream)
+    scaled, upstream = _folded(query * scale, key), _folded(upstream, key)
+    weights = _weights(scaled, key, bias)
+    to_scores = torch._softmax_backward_data(upstream @ value.mT, weights, -1, weights.dtype)
+    return (to_scores @ key).view(query.shape) * scale, to_scores.mT @ scaled, weights.mT @ upstream
+
+
+def _folded(heads: Tensor, key: Tensor) -> Tensor:
+    """The heads that share keys become one head's rows, so that the keys are read once."""
+    return heads.reshape(len(key), -1, heads.shape[-1])
+
+
+def _weights(folded: Tensor, key: Tensor, bias: Tensor) -> Tensor:
+    scores = folded @ key.mT
+    scores.view(-1, *bias.shape).add_(bias)
+    return scores.softmax(-1)
 
 
 def _is_fused(device: torch.device) -> bool:
@@ -138,11 +164,8 @@ class _BlockwiseAttention(torch.autograd.Function):
         to_query = torch.empty_like(query)
         to_key, to_value = (each.new_zeros(each.shape, dtype=torch.float32) for each in (key, value))
         for rows, keys, bias in ctx.plan.blocks(ctx.layer.window, query.dtype):
-            inputs = query[:, rows], key.index_select(1, keys), value.index_select(1, keys)
-            with torch.enable_grad():
-                queries, block_keys, block_values = (each.requires_grad_() for each in inputs)
-                output = attend(queries, block_keys, block_values, bias, ctx.layer.scale)
-            gradients = torch.autograd.grad(output, inputs, upstream[:, rows])
+            seen = key.index_select(1, keys), value.index_select(1, keys)
+            gradients = _gradients(upstream[:, rows], query[:, rows], *seen, bias, ctx.layer.scale)
             to_query[:, rows] = gradients[0]
             to_key.index_add_(1, keys, gradients[1].float())
             to_value.index_add_(1, keys, gradients[2].float())

@@ -54,15 +54,15 @@ def bound_kernel_caches() -> None:
 class PackedLinears:
     """Copies of a model's linear weights in oneDNN's own layout, which it would otherwise build at each call.
 
-    They serve inference on a CPU in bf16, and are stale after an update. A large model is not copied.
+    They serve inference on an x86 CPU, and are stale after an update. A large model is not copied.
     """
 
     def __init__(self, model: nn.Module) -> None:
         linears = [module for module in model.modules() if type(module) is nn.Linear]
+        native = {torch.float32: torch.cpu._is_avx2_supported(), torch.bfloat16: torch.cpu._is_avx512_bf16_supported()}
         suitable = (
             torch.backends.mkldnn.is_available()
-            and torch.cpu._is_avx512_bf16_supported()
-            and all(each.weight.is_cpu and each.weight.dtype == torch.bfloat16 for each in linears)
+            and all(each.weight.is_cpu and native.get(each.weight.dtype) for each in linears)
             and sum(each.weight.nbytes for each in linears) <= _MOST_PACKED_BYTES
         )
         pack = torch.ops.mkldnn._reorder_linear_weight if suitable else None
