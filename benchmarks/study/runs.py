@@ -1,0 +1,79 @@
+"""One run of one arm, and the line that is kept of it."""
+
+import contextlib
+import shutil
+import time
+from statistics import fmean
+from typing import NamedTuple
+
+import torch
+
+import forkwise
+from benchmarks.study.design import Experiment
+from forkwise.runs.folder import RunFolder
+from forkwise.tasks.arithmetic import ArithmeticTask
+
+TUNING_SEED = 0
+_WATCHED = ("groups/no_signal", "forks/disagreement", "reflection/agreement", "hints/recovered", "truncated")
+_SPENT = ("tokens_generated", "tokens_trained")
+_EVALUATED = ("ece", "brier", "brier_constant", "auroc")
+
+
+class Run(NamedTuple):
+    experiment: Experiment
+    arm: str
+    rate: float
+    seed: int
+
+    @property
+    def key(self):
+        return {"experiment": self.experiment.name, "arm": self.arm, "rate": self.rate, "seed": self.seed}
+
+
+@contextlib.contextmanager
+def working(log):
+    """As one of several processes: on one core, and with its output in a file."""
+    torch.set_num_threads(1)
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with log.open("a", buffering=1) as file, contextlib.redirect_stdout(file), contextlib.redirect_stderr(file):
+        yield
+
+
+def prepare(experiment, out):
+    """The settings that name the experiment's start."""
+    with working(out / "logs" / f"{experiment.name}-start.txt"):
+        return experiment.start(out / "starts")
+
+
+def carry_out(run, start, out):
+    experiment, name = run.experiment, "-".join(map(str, run.key.values())).replace(" ", "")
+    task = ArithmeticTask(**experiment.chains, eval_size=2 * experiment.held_out)
+    problems = task.generate("eval")
+    held_out = problems[experiment.held_out :] if run.seed == TUNING_SEED else problems[: experiment.held_out]
+    settings = {
+        "task": {"kind": "arithmetic", **experiment.chains},
+        "data.eval": held_out,
+        "eval.temperature": 0.6,
+        "seed": run.seed,
+        "optim.lr": run.rate,
+        "checkpoint": {"every": 0, "keep": 1},
+    }
+    folder, began = out / "runs" / name, time.perf_counter()
+    with working(out / "logs" / f"{name}.txt"):
+        forkwise.train(**start | settings | experiment.shared | experiment.arms[run.arm], out=folder, resume=True)
+    for weights in ("checkpoints", "model", "hinter"):  # Together they are up to 4 GB a run.
+        shutil.rmtree(folder / weights, ignore_errors=True)
+    return run.key | {"seconds": round(time.perf_counter() - began)} | _summary(RunFolder(folder).metrics())
+
+
+def _summary(lines):
+    steps = [line for line in lines if "dataset" not in line]
+    watched = {name: values for name in _WATCHED if (values := [each[name] for each in steps if name in each])}
+    curve = [
+        {"step": line["step"], "accuracy": round(line["eval_accuracy"], 4)}
+        | {name: round(line[name], 4) for name in _EVALUATED if line.get(name) is not None}
+        | {name: sum(each[name] for each in steps[: line["step"]]) for name in _SPENT}
+        for line in lines
+        if "dataset" in line
+    ]
+    return {"means": {name: round(fmean(values), 4) for name, values in watched.items()}, "curve": curve}
