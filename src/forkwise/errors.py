@@ -13,3 +13,10 @@ def suggest(name: str, valid: Iterable[str]) -> str:
     names = list(valid)
     nearest = difflib.get_close_matches(name, names, n=1)
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(names)}."
+
+
+def check_format(subject: object, version: int, latest: int) -> int:
+    """Refuses what a later forkwise stored."""
+    if version > latest:
+        raise UserError(f"{subject} has format {version}, and this forkwise reads {latest}. Upgrade it.")
+    return version

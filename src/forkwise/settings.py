@@ -4,14 +4,14 @@ import functools
 import importlib
 import importlib.util
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
-from pydantic_core import CoreSchema, core_schema
+from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer, model_validator
+from pydantic_core import CoreSchema, core_schema, to_jsonable_python
 
 from forkwise.errors import UserError, suggest
 
@@ -37,6 +37,11 @@ class Settings(BaseModel):
                 if key not in cls.model_fields:
                     raise ValueError(f"unknown key '{key}'. {suggest(key, cls.model_fields)}")
         return table
+
+
+def stored(settings: Settings) -> dict[str, Any]:
+    """As a run's files keep them. It is no method, since users' tasks choose their fields' names."""
+    return settings.model_dump(mode="json", exclude_none=True)
 
 
 Switch = BeforeValidator(lambda table: {} if table is True else None if table is False else table)
@@ -81,7 +86,7 @@ class OneOf:
 
     def _describe(self, part: Any) -> dict[str, Any]:
         names = {cls: name for name, cls in self.kinds.items()}
-        table = part.model_dump(mode="json", exclude_none=True) if isinstance(part, Settings) else {}
+        table = stored(part) if isinstance(part, Settings) else {}
         return {"kind": names.get(type(part)) or reference_to(part), **table}
 
 
@@ -118,3 +123,14 @@ def _import_file(path: Path) -> ModuleType:
     sys.path.append(str(path.parent))  # The file may import its neighbours, as a script could.
     spec.loader.exec_module(module)
     return module
+
+
+Function = Annotated[
+    Callable[..., Any],
+    BeforeValidator(lambda given: import_object(given) if isinstance(given, str) else given),
+    PlainSerializer(reference_to, when_used="json"),
+]
+"""A setting that holds a user's callable, or names it."""
+Keywords = Annotated[
+    dict[str, Any], PlainSerializer(lambda kwargs: to_jsonable_python(kwargs, fallback=reference_to), when_used="json")
+]

@@ -41,6 +41,10 @@ class Problem:
         return self.prompt[_last_user_turn(self.prompt)]["content"]
 
 
+def as_messages(prompt: Prompt) -> list[Message]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
 def with_note(prompt: Prompt, note: str) -> Prompt:
     """The prompt with a paragraph added to its last user message."""
     if isinstance(prompt, str):

@@ -70,5 +70,5 @@ def test_a_damaged_checkpoint_is_named(pattern, content, checkpoints):
 
 def test_a_later_format_is_refused(checkpoints):
     (checkpoints.folder / "step-000001" / "progress.json").write_text(json.dumps({"format": 2, "epoch": 1}))
-    with pytest.raises(UserError, match="later forkwise"):
+    with pytest.raises(UserError, match="has format 2, and this forkwise reads 1"):
         checkpoints.load(1, {})

@@ -66,6 +66,8 @@ def test_marked_answer(text, answer):
         (r"So $x = 2\sqrt{3}$.", r"x = 2\sqrt{3}"),
         ("10 11 12", "10, 11, 12"),
         ("Maybe 6, or perhaps 7.", "6, 7"),
+        (r"So the area is 3\pi.", r"3\pi"),
+        ("So the side is 3√2 long.", "3√2"),
         ("It can't be 25.", None),
         ("No idea.", None),
     ],

@@ -25,6 +25,8 @@ from forkwise.tasks.equivalence import compare_plainly, compare_symbolically
         ("1/2, 0.5", "0.5", True),
         ("x=6,x=7", "7", False),
         (r"6 \text{ or } x=7", "7", False),
+        (r"3 \text{ or more}", "3", False),
+        (r"\text{at least } 3", "3", False),
         (r"\text{East}", "east", True),
         ("seat", "east", False),
         ("9" * 5000, "9", False),

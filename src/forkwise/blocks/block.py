@@ -1,21 +1,16 @@
 """What a user declares of a block, and what its functions are shown."""
 
 import re
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, PlainSerializer
+from pydantic import Field, NonNegativeFloat
 
-from forkwise.settings import Settings, import_object, reference_to
+from forkwise.settings import Function, Settings
 from forkwise.trajectories import Verdict
 
 Baseline = Literal["none", "batch", "group", "ocb", "monte-carlo"]
-Function = Annotated[
-    Callable[..., Any],
-    BeforeValidator(lambda given: import_object(given) if isinstance(given, str) else given),
-    PlainSerializer(reference_to, when_used="json"),
-]
 
 
 class Block(Settings):

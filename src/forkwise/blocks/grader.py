@@ -1,6 +1,5 @@
 """Judges a response block by block."""
 
-import inspect
 import math
 import numbers
 from collections.abc import Callable, Sequence
@@ -12,10 +11,10 @@ from forkwise.blocks.formats import Format
 from forkwise.blocks.splitting import Span, split
 from forkwise.errors import UserError
 from forkwise.models.chat import ChatFormat
-from forkwise.scheduling import call_blocking, gather, working
+from forkwise.scheduling import gather
 from forkwise.tasks.base import Task
 from forkwise.tasks.grader import Grader, GradingSettings
-from forkwise.tasks.rewards import blaming, finite_or_none
+from forkwise.tasks.rewards import blaming, call_users, finite_or_none
 from forkwise.trajectories import BlockVerdict, Problem, Response, Verdict
 
 
@@ -110,6 +109,4 @@ async def _scored(block: Block, part: Part, problem: Problem) -> Part:
 
 
 async def _call(block: Block, problem: Problem, function: Callable[..., Any], *args: Any) -> Any:
-    with blaming(f"A function of the block '{block.name}'", problem), working():
-        result = await call_blocking(function, *args)
-        return await result if inspect.isawaitable(result) else result
+    return await call_users(f"A function of the block '{block.name}'", problem, function, *args)

@@ -89,8 +89,6 @@ def _read_cuts(source: str) -> list[Cut]:
             raise UserError(f"{row.origin}, '{key}': {cause}.{upgrade}") from error
         if missing := cuts[-1].missing:
             raise UserError(f"{row.origin} has no '{missing[0]}' continuation.")
-    if not cuts:
-        raise UserError(f"{source} has no rows.")
     return cuts
 
 

@@ -1,6 +1,5 @@
 """`forkwise.evaluate`."""
 
-import itertools
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -11,6 +10,7 @@ from typing import Any
 
 from forkwise import peers, terminal
 from forkwise.errors import UserError
+from forkwise.jobs.outputs import numbered
 from forkwise.runs.config import Config
 from forkwise.runs.folder import RunFolder, replace_file, writing
 from forkwise.runs.layers import Table, expand, load_config
@@ -111,8 +111,7 @@ def _check_free(folder: Path) -> None:
 
 def _claim(out: str | None) -> Path:
     """The folder for the results: by default, the first free one of runs/eval, runs/eval-2 and so on."""
-    defaults = (Path("runs", "eval" if number == 1 else f"eval-{number}") for number in itertools.count(1))
-    folder = Path(out) if out else next(path for path in defaults if not path.exists())
+    folder = Path(out) if out else next(path for path in numbered("runs/eval") if not path.exists())
     with writing(folder / _RESPONSES) as path:
         path.touch(exist_ok=False)
     return folder

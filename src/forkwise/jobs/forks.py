@@ -1,7 +1,6 @@
 """`forkwise forks`: where a signal would fork a model's chains, and which signal to trust. Nothing is trained."""
 
 import contextlib
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 from forkwise import metrics
 from forkwise.errors import UserError
 from forkwise.evaluation.ranking import Ranking, RankingSettings, rank_signals
-from forkwise.jobs.outputs import new_file
+from forkwise.jobs.outputs import new_file, numbered
 from forkwise.report import write_groups
 from forkwise.rollouts import explorer_for
 from forkwise.rollouts.branching import Branching
@@ -83,8 +82,7 @@ def _settle(
 
 def _free_page(out: str | None) -> Path:
     """By default, the first free one of forks.html, forks-2.html and so on."""
-    defaults = (Path("forks.html" if number == 1 else f"forks-{number}.html") for number in itertools.count(1))
-    return new_file(Path(out) if out else next(path for path in defaults if not path.exists()))
+    return new_file(Path(out) if out else next(path for path in numbered("forks", ".html") if not path.exists()))
 
 
 @contextlib.contextmanager

@@ -1,5 +1,7 @@
-"""Files that a job writes at its end."""
+"""Where a job writes its results."""
 
+import itertools
+from collections.abc import Iterator
 from pathlib import Path
 
 from forkwise.errors import UserError
@@ -14,3 +16,10 @@ def new_file(path: Path) -> Path:
         path.touch()
         path.unlink()
     return path
+
+
+def numbered(stem: str, suffix: str = "") -> Iterator[Path]:
+    """The default names of a job's results: the plain one, and then that with -2, -3 and so on."""
+    yield Path(stem + suffix)
+    for number in itertools.count(2):
+        yield Path(f"{stem}-{number}{suffix}")

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import logging
 import os
 from collections.abc import Mapping
@@ -12,6 +11,7 @@ from typing import Any
 
 from forkwise import peers
 from forkwise.errors import UserError
+from forkwise.jobs.outputs import numbered
 from forkwise.models.chat import ChatFormat
 from forkwise.report import write_report
 from forkwise.runs.config import Config
@@ -108,7 +108,7 @@ def _grades(config: Config) -> bool:
 
 def _default_folder(name: str, resume: bool) -> Path:
     """The first free one of runs/NAME, runs/NAME-2 and so on; or, to resume, the last that is taken."""
-    paths = (Path("runs") / (name if number == 1 else f"{name}-{number}") for number in itertools.count(1))
+    paths = numbered(f"runs/{name}")
     last = next(paths)
     if not (last / "config.toml").exists():
         return last

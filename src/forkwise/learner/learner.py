@@ -32,7 +32,7 @@ class Learner:
         self.weights, self._loss, self._optim = weights, loss, optim
         self._model = weights.model
         self._memory = memory
-        self._temperature, self._limit = sampling.temperature or 1.0, sampling.max_tokens
+        self._temperature, self._limit = sampling.scoring_temperature, sampling.max_tokens
         self._entropy_weight = torch.zeros((), dtype=torch.float64)
         if memory.gradient_checkpointing:
             self._model.checkpoint_gradients()

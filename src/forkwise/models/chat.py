@@ -10,7 +10,7 @@ import jinja2
 
 from forkwise.errors import UserError
 from forkwise.models.settings import PromptSettings
-from forkwise.trajectories import TOOLS, Prompt, Tokens
+from forkwise.trajectories import TOOLS, Prompt, Tokens, as_messages
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class ChatFormat:
 
     def render(self, prompt: Prompt, **template_args: Any) -> str:
         """The exact text that the model continues."""
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        messages = as_messages(prompt)
         if tools := [tool for message in messages for tool in message.get(TOOLS, ())]:
             if self.settings.raw or "tools" not in str(self.tokenizer.chat_template):
                 raise UserError(

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from forkwise.offline.candidates import Candidates
 from forkwise.offline.selection import Kept
-from forkwise.trajectories import Problem, Response, Rollout, Verdict
+from forkwise.trajectories import Problem, Response, Rollout, Verdict, as_messages
 
 Row = Mapping[str, Any]
 
@@ -78,11 +78,11 @@ def rollout_in(row: Row) -> Rollout:
 
 
 def _row(candidates: Candidates, rollout: Rollout) -> dict[str, Any]:
-    prompt, verdict = rollout.prompt, rollout.verdict
+    verdict = rollout.verdict
     return {
         "problem": candidates.index,
         "origin": _label(candidates.problem.origin),
-        "prompt": [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt,
+        "prompt": as_messages(rollout.prompt),
         "reference": _label(candidates.problem.answer),
         "response": rollout.text,
         "answer": _label(verdict.answer),

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from forkwise.errors import UserError
+from forkwise.errors import UserError, check_format
 from forkwise.runs.config import FORMAT
 from forkwise.runs.findings import STEPS_BEFORE_WARNING, findings
 from forkwise.runs.folder import Line, RunFolder
@@ -83,8 +83,7 @@ def config_of(run: Path) -> Table:
     config = RunFolder(run).stored_config()
     if not config or "method" not in config:
         raise UserError(f"{run} is no run: name a folder that `forkwise train` wrote, with its config.toml.")
-    if config.get("format", FORMAT) > FORMAT:
-        raise UserError(f"{run} has format {config['format']}, and this forkwise reads {FORMAT}. Upgrade it.")
+    check_format(run, config.get("format", FORMAT), FORMAT)
     return config
 
 

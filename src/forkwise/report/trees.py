@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from forkwise.errors import UserError
+from forkwise.errors import check_format
 from forkwise.report.history import History
 from forkwise.report.page import as_json
 from forkwise.runs.records import FORMAT
@@ -104,8 +104,7 @@ def _entries(file: _File) -> Iterator[Entry]:
         with gzip.open(file.path, "rt") as lines:
             for problem, own in itertools.groupby(map(json.loads, lines), key=lambda record: record["problem"]):
                 records = list(own)
-                if (version := records[0]["format"]) > FORMAT:
-                    raise UserError(f"{file.path} has format {version}, and this forkwise reads {FORMAT}. Upgrade it.")
+                check_format(file.path, records[0]["format"], FORMAT)
                 yield {"run": file.run, "step": file.step, "problem": problem, **entry_of(records)}
     except FileNotFoundError:
         return

@@ -13,10 +13,10 @@ from forkwise.errors import UserError
 from forkwise.rollouts.episode_format import EpisodeFormat
 from forkwise.rollouts.explorer import Explorer
 from forkwise.samplers.base import Completion
-from forkwise.tasks.agents.base import EpisodicTask, as_messages
+from forkwise.tasks.agents.base import EpisodicTask
 from forkwise.tasks.agents.episode import Episode, Turn
 from forkwise.tasks.agents.session import Session
-from forkwise.trajectories import Indices, Place, Prompt, Rollout, Tokens, with_note
+from forkwise.trajectories import Indices, Place, Prompt, Rollout, Tokens, as_messages, with_note
 
 
 @dataclass

@@ -12,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError
 
 from forkwise import peers
-from forkwise.errors import UserError
+from forkwise.errors import UserError, check_format
 from forkwise.runs.folder import writing
 
 FORMAT = 1
@@ -46,8 +46,7 @@ class Checkpoints:
         path = self._path(step)
         try:
             stored = json.loads((path / "progress.json").read_text())
-            if stored.pop("format") > FORMAT:
-                raise UserError(f"{path} was written by a later forkwise. Upgrade to resume it.")
+            check_format(path, stored.pop("format"), FORMAT)
             with warnings.catch_warnings(action="ignore"):
                 dcp.load(tensors, checkpoint_id=path)
             return Progress(**stored)

@@ -11,6 +11,7 @@ from forkwise.credit import CREDIT_RULES
 from forkwise.credit.base import Credit
 from forkwise.credit.group import GroupCredit
 from forkwise.credit.length import LengthSettings
+from forkwise.errors import check_format
 from forkwise.evaluation.settings import EvalSettings
 from forkwise.learner.losses import LOSSES, Clipped, Loss
 from forkwise.learner.settings import OptimSettings
@@ -104,9 +105,7 @@ class Config(Settings):
     @field_validator("format")
     @classmethod
     def _refuse_later_formats(cls, version: int) -> int:
-        if version > FORMAT:
-            raise ValueError(f"this file has format {version}, and this forkwise reads {FORMAT}. Upgrade it")
-        return version
+        return check_format("The config", version, FORMAT)
 
     @field_validator("rollout", mode="before")
     @classmethod

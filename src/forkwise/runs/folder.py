@@ -16,6 +16,7 @@ from forkwise.errors import UserError
 from forkwise.runs.config import Config
 from forkwise.runs.layers import Table, read_toml
 from forkwise.runs.records import json_line
+from forkwise.settings import stored
 
 Line = dict[str, Any]
 
@@ -54,7 +55,7 @@ class RunFolder:
                     f"Start a new run with --model {self.path}."
                 )
             return
-        before, now = flat(self.stored_config() or {}), flat(_dump(config))
+        before, now = flat(self.stored_config() or {}), flat(stored(config))
         for key in sorted(before.keys() | now.keys()):
             if before.get(key) != now.get(key) and not _FREE_ON_RESUME.match(key):
                 raise UserError(
@@ -73,7 +74,7 @@ class RunFolder:
             yield
 
     def write_config(self, config: Config) -> None:
-        replace_file(self.path / "config.toml", tomli_w.dumps(_dump(config)).encode())
+        replace_file(self.path / "config.toml", tomli_w.dumps(stored(config)).encode())
 
     def metrics(self) -> list[Line]:
         """The whole lines. The last may still be being written, or have been cut by a kill."""
@@ -131,10 +132,6 @@ def replace_file(path: Path, content: bytes) -> None:
         partial = path.with_name(f".{path.name}.partial")
         partial.write_bytes(content)
         partial.replace(path)
-
-
-def _dump(config: Config) -> Table:
-    return config.model_dump(mode="json", exclude_none=True)
 
 
 def flat(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

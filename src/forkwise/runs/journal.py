@@ -14,6 +14,7 @@ from forkwise.runs.folder import Line, RunFolder
 from forkwise.runs.records import group_record, json_values
 from forkwise.runs.sources import Batch
 from forkwise.runs.trackers import TRACKERS, Tracker
+from forkwise.settings import stored
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ class Journal:
     ) -> None:
         """Goes on from `step`."""
         self._folder, self._settings, self._chats = folder, config.log, chats
-        self._stored = config.model_dump(mode="json", exclude_none=True)
+        self._stored = stored(config)
         self._warned: set[str] = set()
         self._trackers: list[Tracker] = []
 

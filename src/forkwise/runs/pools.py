@@ -14,13 +14,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from forkwise import peers, terminal
-from forkwise.errors import UserError
+from forkwise.errors import UserError, check_format
 from forkwise.models.chat import ChatFormat
 from forkwise.offline.candidates import Candidates, sample_candidates
 from forkwise.offline.tables import candidates_in, pool_table
 from forkwise.runs.config import Config
 from forkwise.runs.folder import replace_file
 from forkwise.samplers.policy import Policy
+from forkwise.settings import stored
 from forkwise.tasks.grader import Grader
 from forkwise.trajectories import Problem
 
@@ -54,20 +55,20 @@ class Plan:
         data = hashlib.sha256()
         for problem in problems:
             data.update(json.dumps([problem.prompt, problem.answer], default=repr).encode())
-        stored = config.model_dump(mode="json", exclude_none=True)
+        table = stored(config)
         identity = {
             "model": list(locate(config.model)),
             "tokenizer": chat.fingerprint(),
-            "task": stored["task"],
+            "task": table["task"],
             "set of problems": data.hexdigest(),
-            "reward": stored["reward"],
-            "prompt format": stored["prompt"],
-            **{f"sampling.{key}": value for key, value in stored["sampling"].items() if key != "temperature"},
+            "reward": table["reward"],
+            "prompt format": table["prompt"],
+            **{f"sampling.{key}": value for key, value in table["sampling"].items() if key != "temperature"},
             "number of samples": samples,
             "temperature": list(temperatures),
             "seed": config.seed,
         }
-        return cls(identity, len(problems), chunk, stored)
+        return cls(identity, len(problems), chunk, table)
 
     @property
     def parts(self) -> int:
@@ -135,11 +136,10 @@ class Pool:
         return self.folder / f"part-{part:06}.parquet"
 
 
-def versioned(stored: Mapping[str, Any], file: Path) -> dict[str, Any]:
+def versioned(record: Mapping[str, Any], file: Path) -> dict[str, Any]:
     """A record less its version."""
-    if stored["format"] > FORMAT:
-        raise UserError(f"{file} has format {stored['format']}, and this forkwise reads {FORMAT}. Upgrade it.")
-    return {key: value for key, value in stored.items() if key != "format"}
+    check_format(file, record["format"], FORMAT)
+    return {key: value for key, value in record.items() if key != "format"}
 
 
 def check_tokenizer(fingerprint: str, model: str, chat: ChatFormat, path: Path) -> None:

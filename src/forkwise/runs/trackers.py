@@ -9,6 +9,7 @@ from typing import Protocol
 from forkwise.errors import UserError
 from forkwise.runs.config import Config
 from forkwise.runs.folder import Line
+from forkwise.settings import stored
 
 
 class Tracker(Protocol):
@@ -37,7 +38,7 @@ class WeightsAndBiases:
     def __init__(self, folder: Path, config: Config, resumed_step: int) -> None:
         import wandb
 
-        settings = config.model_dump(mode="json", exclude_none=True)
+        settings = stored(config)
         key = hashlib.sha256(f"{folder.resolve()} {(folder / '.lock').stat().st_ino}".encode()).hexdigest()[:16]
         try:
             self._run = wandb.init(dir=folder, name=folder.name, id=key, resume="allow", config=settings)

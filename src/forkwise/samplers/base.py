@@ -25,6 +25,11 @@ class SamplingSettings(Settings):
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
     """A response also ends with the token that completes one of these strings."""
 
+    @property
+    def scoring_temperature(self) -> float:
+        """That of log-probabilities. A greedy response is scored at 1."""
+        return self.temperature or 1.0
+
     def but(self, **changes: object) -> "SamplingSettings":
         return self.model_copy(update=changes)
 

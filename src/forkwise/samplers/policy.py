@@ -27,7 +27,7 @@ class Policy:
     @property
     def temperature(self) -> float:
         """The temperature of `Rollout.logprobs`."""
-        return self.sampling.temperature or 1.0
+        return self.sampling.scoring_temperature
 
     def random(self, place: Place) -> np.random.Generator:
         """Random numbers that depend on the run's seed and the place alone."""

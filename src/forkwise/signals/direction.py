@@ -7,7 +7,7 @@ from typing import ClassVar, Self
 import numpy as np
 from pydantic import Field, NonNegativeInt, ValidationError, field_validator, model_validator
 
-from forkwise.errors import UserError
+from forkwise.errors import UserError, check_format
 from forkwise.samplers.measures import Activations
 from forkwise.samplers.policy import Policy
 from forkwise.scheduling import gather
@@ -33,9 +33,7 @@ class FittedDirection(Settings):
     @field_validator("format")
     @classmethod
     def _refuse_later_formats(cls, version: int) -> int:
-        if version > FORMAT:
-            raise ValueError(f"it has format {version}, and this forkwise reads {FORMAT}. Upgrade it")
-        return version
+        return check_format("The direction", version, FORMAT)
 
 
 class Direction(Signal, Settings):

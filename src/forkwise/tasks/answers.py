@@ -14,7 +14,7 @@ _NUMBER = rf"""
     (?: \\[dt]?frac\{{-?\d+\}}\{{\d+\}}
       | (?<![A-Za-z\d^])(?<!\^\{{)(?<!\w\.) (?:\d+[ ](?=\d+/\d))? {DECIMAL} )
     (?: [eE][-+]?\d+ | /\d+ | (?:[ ]?(?:\\times|[*x\u00d7])[ ]?10)? \^\{{?-?\d+\}}? )?
-    (?: \\?% | [ ](?:{"|".join(SCALES)})\b )?
+    (?: \\?% | [ ](?:{"|".join(SCALES)})\b | [ ]?(?:\\pi\b|\u03c0|\\sqrt\{{\d+\}}|\u221a\d+) )?
 """
 # As in Markdown, a closing dollar follows no space and precedes no digit: "$5 and $6" holds no formula.
 _FORMULA = r"""

@@ -17,7 +17,7 @@ from forkwise.settings import Settings
 from forkwise.tasks.base import Split, Task
 from forkwise.tasks.columns import choose_columns, column_names, make_problem
 from forkwise.tasks.files import Row, Source, describe, has_splits, number_rows, read_rows
-from forkwise.trajectories import Problem, with_note
+from forkwise.trajectories import Problem, as_messages, with_note
 
 logger = logging.getLogger(__name__)
 
@@ -219,7 +219,7 @@ def framed(problem: Problem, task: Task, system_prompt: str | None) -> Problem:
     """The problem with the instruction and the system prompt."""
     prompt = with_note(problem.prompt, task.instruction) if task.instruction else problem.prompt
     if system_prompt:
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        messages = as_messages(prompt)
         own = [message["content"] for message in messages if message["role"] == "system"]
         if own and own != [system_prompt]:
             raise UserError(

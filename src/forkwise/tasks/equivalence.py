@@ -55,6 +55,7 @@ _PLAIN_NUMBER = re.compile(
 )
 _TRAILING_UNITS = re.compile(rf"(?:(?<=[\d}})])|(?<=\\pi)){_UNIT}+$", re.VERBOSE)
 _SEPARATOR = re.compile(rf", |,(?=[A-Za-z])|(?:{_TEXT})? *\b(?:or|and)\b *\}}?")
+_OPEN_ENDED = re.compile(r"\b(?:or (?:more|less|fewer|so|greater|higher|lower)|at (?:least|most))\b")
 _OPERATOR = r"(?:[-+*]|\\times|\\cdot|\\div)"
 _UNWORKED = re.compile(rf"(?=.*[\d)}}] *{_OPERATOR})(?:{_OPERATOR}|[\d.,/(){{}} ]|\\frac|\\left|\\right)+")
 _WORDS = re.compile(rf"(?:{_TEXT})? *\(?([^\W\d_]+(?:[ '][^\W\d_]+)*)\)? *\}}?")
@@ -77,7 +78,7 @@ def compare_plainly(answer: str, reference: str) -> bool | None:
     expected = _plain_number(reference)
     if expected is None:
         return None
-    if answer_words:
+    if answer_words or _OPEN_ENDED.search(answer):
         return False
     guesses = [guess.rpartition("=")[2].strip() for guess in _SEPARATOR.split(answer) if guess.strip()]
     outcomes = {_equals_number(guess, expected) for guess in guesses}

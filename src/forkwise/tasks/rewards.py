@@ -7,28 +7,18 @@ import math
 import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import BeforeValidator, PlainSerializer, model_validator
-from pydantic_core import to_jsonable_python
+from pydantic import model_validator
 
 from forkwise.errors import UserError
 from forkwise.scheduling import call_blocking, working
-from forkwise.settings import Settings, import_object, reference_to
+from forkwise.settings import Function, Keywords, Settings, import_object
 from forkwise.tasks.columns import value_at
 from forkwise.trajectories import Problem, Response, Verdict
 
 Form = Literal["forkwise", "trl", "verl"]
 Components = dict[str, float | None]
-Function = Annotated[
-    Callable[..., Any],
-    BeforeValidator(lambda given: import_object(given) if isinstance(given, str) else given),
-    PlainSerializer(reference_to, when_used="json"),
-]
-"""A setting that holds a user's callable, or names it."""
-Keywords = Annotated[
-    dict[str, Any], PlainSerializer(lambda kwargs: to_jsonable_python(kwargs, fallback=reference_to), when_used="json")
-]
 
 
 @dataclass(frozen=True)

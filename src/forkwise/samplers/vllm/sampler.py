@@ -63,7 +63,7 @@ class VllmSampler(Sampler):
             return completion
         if not request.scored:
             return replace(completion, logprobs=np.full(len(completion.tokens), np.nan))
-        reading = Reading(prefix + completion.tokens, len(prefix), LogProbs(sampling.temperature or 1.0))
+        reading = Reading(prefix + completion.tokens, len(prefix), LogProbs(sampling.scoring_temperature))
         return replace(completion, logprobs=await self.read(reading))
 
     async def read(self, request: Reading) -> Floats:

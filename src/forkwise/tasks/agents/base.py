@@ -18,7 +18,7 @@ from forkwise.tasks.agents.episode import Episode
 from forkwise.tasks.agents.session import Session
 from forkwise.tasks.base import Task
 from forkwise.tasks.rewards import call_users
-from forkwise.trajectories import Message, Problem, Prompt, Response, Verdict
+from forkwise.trajectories import Message, Problem, Response, Verdict, as_messages
 
 
 class EpisodicTask(Task):
@@ -92,10 +92,6 @@ class EpisodicTask(Task):
     @functools.cached_property
     def _open(self) -> set[Session]:
         return set()
-
-
-def as_messages(prompt: Prompt) -> list[Message]:
-    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
 def _judge(steps: Sequence[Step]) -> Verdict:

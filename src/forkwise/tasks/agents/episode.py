@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from forkwise.tasks.agents.environment import Step
-from forkwise.trajectories import Message, Response
+from forkwise.trajectories import Message, Response, as_messages
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,7 @@ class Turn:
     def observed(self) -> list[Message]:
         if self.step is None or (self.step.done and not self.step.observation):
             return []
-        seen = self.step.observation
-        return [{"role": "user", "content": seen}] if isinstance(seen, str) else seen
+        return as_messages(self.step.observation)
 
     def __getstate__(self) -> dict[str, Any]:
         """Snapshots stay in their process: they may be large, or refer to what only it has."""

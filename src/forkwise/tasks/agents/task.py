@@ -6,10 +6,9 @@ from typing import Any, Self
 from pydantic import model_validator
 
 from forkwise.errors import UserError
-from forkwise.settings import reference_to
+from forkwise.settings import Function, Keywords, reference_to
 from forkwise.tasks.agents.base import EpisodicTask
 from forkwise.tasks.agents.environment import Environment
-from forkwise.tasks.rewards import Function, Keywords
 
 
 class AgentTask(EpisodicTask):

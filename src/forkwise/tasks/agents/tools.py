@@ -11,12 +11,11 @@ from pydantic import Field, field_validator
 
 from forkwise.errors import UserError, suggest
 from forkwise.scheduling import call_blocking
-from forkwise.settings import reference_to
-from forkwise.tasks.agents.base import EpisodicTask, as_messages
+from forkwise.settings import Function, reference_to
+from forkwise.tasks.agents.base import EpisodicTask
 from forkwise.tasks.agents.environment import Environment, Step
 from forkwise.tasks.custom import CustomTask
-from forkwise.tasks.rewards import Function
-from forkwise.trajectories import TOOLS, Message, Problem
+from forkwise.trajectories import TOOLS, Message, Problem, as_messages
 
 
 @dataclass
