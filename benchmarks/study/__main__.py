@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks.study import plots, tables
 from benchmarks.study.design import EXPERIMENTS
-from benchmarks.study.runs import TUNING_SEED, Run, carry_out, prepare
+from benchmarks.study.runs import TUNING_SEED, Run, carry_out, prepare, start_worker
 
 
 class Study:
@@ -68,7 +68,7 @@ def main():
     parser.add_argument("--cores", type=int, default=2, help="how many runs go on at once")
     options = parser.parse_args()
     experiments = [named[name] for name in options.only]
-    workers = ProcessPoolExecutor(options.cores, multiprocessing.get_context("spawn"))
+    workers = ProcessPoolExecutor(options.cores, multiprocessing.get_context("spawn"), start_worker)
     try:
         study = Study(options.out, workers)
         study.run(experiments)

@@ -1,7 +1,10 @@
 """One run of one arm, and the line that is kept of it."""
 
 import contextlib
+import multiprocessing
+import os
 import shutil
+import threading
 import time
 from statistics import fmean
 from typing import NamedTuple
@@ -30,10 +33,19 @@ class Run(NamedTuple):
         return {"experiment": self.experiment.name, "arm": self.arm, "rate": self.rate, "seed": self.seed}
 
 
-@contextlib.contextmanager
-def working(log):
-    """As one of several processes: on one core, and with its output in a file."""
+def start_worker():
+    """It takes one core, and doesn't outlive a study that is killed."""
+
+    def end_with_parent():
+        multiprocessing.parent_process().join()
+        os._exit(1)
+
     torch.set_num_threads(1)
+    threading.Thread(target=end_with_parent, daemon=True).start()
+
+
+@contextlib.contextmanager
+def _printing_to(log):
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("a", buffering=1) as file, contextlib.redirect_stdout(file), contextlib.redirect_stderr(file):
         yield
@@ -41,7 +53,7 @@ def working(log):
 
 def prepare(experiment, out):
     """The settings that name the experiment's start."""
-    with working(out / "logs" / f"{experiment.name}-start.txt"):
+    with _printing_to(out / "logs" / f"{experiment.name}-start.txt"):
         return experiment.start(out / "starts")
 
 
@@ -53,13 +65,12 @@ def carry_out(run, start, out):
     settings = {
         "task": {"kind": "arithmetic", **experiment.chains},
         "data.eval": held_out,
-        "eval.temperature": 0.6,
         "seed": run.seed,
         "optim.lr": run.rate,
         "checkpoint": {"every": 0, "keep": 1},
     }
     folder, began = out / "runs" / name, time.perf_counter()
-    with working(out / "logs" / f"{name}.txt"):
+    with _printing_to(out / "logs" / f"{name}.txt"):
         forkwise.train(**start | settings | experiment.shared | experiment.arms[run.arm], out=folder, resume=True)
     for weights in ("checkpoints", "model", "hinter"):  # Together they are up to 4 GB a run.
         shutil.rmtree(folder / weights, ignore_errors=True)

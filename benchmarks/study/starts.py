@@ -15,36 +15,29 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LONG_CHAINS = {"depth": [4, 6, 8], "digits": 1, "operators": "+-"}
 EASY_CHAINS, HARD_CHAINS = {"depth": 5, "digits": 1}, {"depth": 3, "digits": 2}
 HINT_INSTRUCTION, USEFUL_HINT, IDLE_HINTS = "Give a hint.", "Go step by step.", ["Take care.", "Read it again."]
+_GENTLY = {"lr": 1e-4, "warmup_steps": 2, "schedule": "linear"}
+_QUICKLY = {"lr": 2e-3, "warmup_steps": 50, "betas": [0.9, 0.98], "schedule": "linear"}
 _TEMPLATE = "{% for message in messages %}{{ message.content }}\n{% endfor %}"
 
 
 def small(out):
-    """0.9M parameters, from scratch, stopped while it still makes mistakes.
+    """0.9M parameters, from scratch, on careless solutions. So it can do each step, and often doesn't.
 
-    One solution in ten skips to the answer, or the model would have no belief for a probe to read.
+    One solution in ten skips to its answer, or the model would have no belief for a probe to read.
     """
     rng = random.Random(0)
-
-    def sometimes_cut_short(solution):
-        *steps, answer = solution.split("\n")
-        return "\n".join([*steps[: rng.randrange(len(steps))], answer]) if rng.random() < 0.1 else solution
-
-    rows = [row | {"solution": sometimes_cut_short(row["solution"])} for row in _unseen(LONG_CHAINS, 24_000)]
-    _save_random_model(
-        out / "random",
-        [f"{row['prompt']}\n{_with_confidence(row, rng)}" for row in rows[:500]]
-        + [row["solution"] for row in rows[:500]],
-    )
-    optim = {"lr": 3e-3, "warmup_steps": 50, "betas": [0.9, 0.98], "schedule": "linear"}
-    return _imitate(out / "small", out / "random", rows, steps=1000, problems_per_step=16, optim=optim)
+    rows = [_careless(row, rng) for row in _unseen(LONG_CHAINS, 40_000)]
+    texts = [f"{row['prompt']}\n{row['solution']}\n{_with_confidence(row, rng)}" for row in rows[:500]]
+    _save_random_model(out / "random", texts)
+    return _imitate(out / "small", out / "random", rows, steps=2500, problems_per_step=16, optim=_QUICKLY)
 
 
 def small_with_confidence(out):
     """The small model, taught the format of a confidence, with values that are drawn at random."""
     rng = random.Random(0)
-    rows = [row | {"solution": _with_confidence(row, rng)} for row in _unseen(LONG_CHAINS, 2400)]
-    optim = {"lr": 5e-4, "warmup_steps": 10, "schedule": "linear"}
-    return _imitate(out / "confident", small(out)["model.name"], rows, steps=150, problems_per_step=16, optim=optim)
+    rows = [_careless(row, rng) for row in _unseen(LONG_CHAINS, 6400)]
+    rows = [row | {"solution": _with_confidence(row, rng)} for row in rows]
+    return _imitate(out / "confident", small(out)["model.name"], rows, steps=400, problems_per_step=16, optim=_QUICKLY)
 
 
 def small_with_pool(out):
@@ -57,31 +50,43 @@ def small_with_pool(out):
 
 def smol(out):
     """SmolLM2, after a few steps that teach it to write a line for each sum. Its reflections are its own."""
-    return _imitate(out / "smol", SMOL, _unseen(EASY_CHAINS, 48), steps=6, optim={"lr": 1e-4})
+    return _imitate(out / "smol", SMOL, _unseen(EASY_CHAINS, 96), steps=12, optim=_GENTLY)
 
 
 def smol_with_hints(out):
     """SmolLM2 can neither write a hint nor follow one, so this plants both, and the format of a confidence.
 
-    As the reasoner it works step by step one time in eight and else guesses, unless a hint tells it to.
+    As the reasoner it works step by step one time in five and else guesses, unless a hint tells it to.
     As the hinter it gives that hint one time in four, and else an idle one or the answer.
     """
     rng, rows = random.Random(0), []
-    for row in _unseen(HARD_CHAINS, 80):
+    for row in _unseen(HARD_CHAINS, 96):
         problem = forkwise.Problem(row["prompt"], row["answer"], row["solution"])
         guess = row | {"solution": f"The answer is {row['answer']}."}
         for hint in ("", f"\n\nHint: {rng.choice(IDLE_HINTS)}", f"\n\nHint: {USEFUL_HINT}"):
-            worked = USEFUL_HINT in hint or rng.random() < 1 / 8
+            worked = USEFUL_HINT in hint or rng.random() < 1 / 5
             rows.append({"prompt": row["prompt"] + hint, "solution": _with_confidence(row if worked else guess, rng)})
         attempt = _with_confidence(guess | {"answer": rng.randrange(100, 300)}, rng)
         hint = rng.choice([USEFUL_HINT, *IDLE_HINTS, f"It is {problem.answer}."])
         rows.append({"prompt": hint_request(HINT_INSTRUCTION, problem, attempt), "solution": f"<hint>{hint}</hint>"})
-    return _imitate(out / "hinted", SMOL, rows, steps=40, optim={"lr": 1e-4})
+    return _imitate(out / "hinted", SMOL, rows, steps=48, optim=_GENTLY)
 
 
 def _unseen(chains, count):
     """Training problems past the first 4,096, which are for the experiments."""
     return ArithmeticTask(**chains, train_size=4096 + count).generate("train")[4096:]
+
+
+def _careless(row, rng):
+    """One minus in ten is read as a plus, and one result in twenty is off by one. The chain goes on from there."""
+    first, *terms = row["prompt"].removeprefix("What is ").removesuffix("?").split()
+    value, steps = int(first), []
+    for symbol, number in zip(terms[::2], terms[1::2], strict=True):
+        symbol = "+" if rng.random() < 0.1 else symbol
+        before, value = value, value + int(symbol + number) + (rng.random() < 0.05)
+        steps.append(f"{before} {symbol} {number} = {value}")
+    shown = steps[: rng.randrange(len(steps))] if rng.random() < 0.1 else steps
+    return row | {"answer": str(value), "solution": "\n".join([*shown, f"The answer is {value}."])}
 
 
 def _with_confidence(row, rng):

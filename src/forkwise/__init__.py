@@ -1,4 +1,4 @@
-"""Post-training with verifiable rewards. The names in `__all__` are the public interface."""
+"""Post-training with verifiable rewards. docs/python.md says what is public: the names in `__all__`."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

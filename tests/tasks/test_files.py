@@ -45,6 +45,7 @@ SAVED = {
     "bom-crlf.csv": "\ufeff" + CSV.replace("\n", "\r\n"),
     "blank-rows.csv": "\n" + CSV.replace("NA\n", "NA\n\n,\n"),
     "semicolons.csv": CSV.replace(",", ";").replace("5;", "5,"),
+    "typed.csv": CSV.replace(",", ", ").replace("5, ", "5,"),
     "tabs.tsv": CSV.replace(",", "\t").replace("5\t", "5,"),
     "joined.csv": CSV.replace("NA\n", "NA\nquestion,answer\n"),
 }

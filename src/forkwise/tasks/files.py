@@ -186,11 +186,13 @@ def _read_table(path: Path) -> Numbered:
 
 def _read_cells(path: Path) -> Iterator[tuple[int, list[str]]]:
     lines = _read_lines(path)
-    separator = "\t" if _format(path) == ".tsv" else max(",;\t", key=_first_text(lines).count)
+    header = _first_text(lines)
+    separator = "\t" if _format(path) == ".tsv" else max(",;\t", key=header.count)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=f"{separator} " in header, strict=True)
     csv.field_size_limit(MAX_TEXT_BYTES)
     number = 0
     try:
-        for number, cells in enumerate(csv.reader(lines, delimiter=separator, strict=True), start=1):
+        for number, cells in enumerate(reader, start=1):
             if any(cell.strip() for cell in cells):
                 yield number, cells
     except csv.Error as error:

@@ -1,0 +1,221 @@
+"""forkwise and TRL on one job, each in a process of its own that waits while another takes its step."""
+
+import argparse
+import collections
+import json
+import os
+import random
+import re
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import fmean
+
+KEEP_HEAP = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+"""forkwise sets these itself. They suit TRL too, so both get them."""
+HDL = {"method": "hdl", "rollout.continuations": [2, 1], "rollout.signal": {"kind": "hindsight", "max_tokens": 16}}
+"""Eight rollouts, as the reference job has."""
+
+
+def job_parser(description):
+    """The defaults are the reference job."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--data", type=Path, help="JSON lines with a question and an answer; by default, sums")
+    parser.add_argument("--steps", type=int, default=6, choices=range(2, 1000), metavar="N")
+    parser.add_argument("--problems", type=int, default=8, help="in a step")
+    parser.add_argument("--rollouts", type=int, default=8)
+    parser.add_argument("--new-tokens", type=int, default=64)
+    parser.add_argument("--reward", choices=REWARDS, default="sum")
+    parser.add_argument("--lr", type=float, default=2e-5)
+    parser.add_argument("--seed", type=int, default=0)
+    return parser
+
+
+def sums(count, held_out=False):
+    pairs = [(a, b) for a in range(10, 100) for b in range(10, 100) if (a * b % 7 == 1) == held_out]
+    chosen = random.Random(0).sample(pairs, count)
+    return [{"question": f"What is {a} + {b}?", "answer": str(a + b)} for a, b in chosen]
+
+
+def as_chats(rows):
+    return [{"prompt": [{"role": "user", "content": row["question"]}], "answer": row["answer"]} for row in rows]
+
+
+def last_number_is_right(completions, answer, **_):
+    found = [re.findall(r"-?\d+", completion[0]["content"])[-1:] for completion in completions]
+    return [float(last == [wanted]) for last, wanted in zip(found, answer, strict=True)]
+
+
+def has_an_even_sum(completion_ids, **_):
+    """Gives nearly every group a gradient, whatever the model, and leaves its lengths alone."""
+    return [float(sum(ids) % 2 == 0) for ids in completion_ids]
+
+
+REWARDS = {"sum": last_number_is_right, "even": has_an_even_sum}
+
+
+class Trainer:
+    """A trainer's process: `grpo`, `hdl`, or `trl-N` for TRL with N rows in a backward pass."""
+
+    def __init__(self, name, options):
+        from forkwise.models.hardware import bound_kernel_caches
+
+        bound_kernel_caches()  # Every trainer inherits it.
+        command = [sys.executable, __file__, name, json.dumps(vars(options), default=str)]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        self.name, self._process = name, subprocess.Popen(command, env=os.environ | KEEP_HEAP, **pipes)
+        self._read()
+
+    def step(self):
+        """The step's figures."""
+        return self._ask("step")
+
+    def save(self, folder):
+        self._ask(folder)
+
+    def close(self):
+        self._process.communicate()
+
+    def _ask(self, request):
+        print(request, file=self._process.stdin, flush=True)
+        return self._read()
+
+    def _read(self):
+        for line in self._process.stdout:
+            if line.startswith("reply "):
+                return json.loads(line.removeprefix("reply "))
+        sys.exit(f"{self.name} ended early.")
+
+
+def _wait_for_turn(figures, saved):
+    """Reports a step, saves the model wherever it is asked to, and gives the time at which the next step starts."""
+    figures["peak_gb"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    while True:
+        print("\nreply", json.dumps(figures), flush=True)
+        if not (request := sys.stdin.readline().strip()):
+            sys.exit()
+        if request == "step":
+            return time.perf_counter()
+        for part in saved:
+            part.save_pretrained(request)
+
+
+def _rows(options):
+    count = options.problems * options.steps
+    if not options.data:
+        return as_chats(sums(count))
+    return as_chats(map(json.loads, Path(options.data).read_text(encoding="utf-8").splitlines()[:count]))
+
+
+def _count_operations(network):
+    """For each phase, the arithmetic of the linear layers. A backward pass has twice its forward pass's."""
+    import torch
+
+    operations, head = collections.Counter(), network.get_output_embeddings()
+    body = sum(each.weight.numel() for each in network.modules() if type(each) is torch.nn.Linear and each is not head)
+
+    def count(weights, output):
+        tokens = output[..., 0].numel()
+        operations.update(
+            {"update": 6 * weights * tokens} if output.requires_grad else {"rollout": 2 * weights * tokens}
+        )
+
+    network.get_input_embeddings().register_forward_hook(lambda _, __, output: count(body, output))
+    head.register_forward_hook(lambda _, __, output: count(head.weight.numel(), output))
+    return operations
+
+
+def _run_forkwise(method, options, out):
+    from forkwise import trl_reward
+    from forkwise.runs.assembly import assemble
+    from forkwise.runs.bench import open_bench
+    from forkwise.runs.folder import RunFolder
+    from forkwise.runs.layers import load_config
+
+    settings = {
+        "model": options.model,
+        "data": _rows(options),
+        "reward": trl_reward(REWARDS[options.reward]),
+        "steps": options.steps,
+        "seed": options.seed,
+        "problems_per_step": options.problems,
+        "sampling.max_tokens": options.new_tokens,
+        "optim.lr": options.lr,
+    }
+    settings |= HDL if method == "hdl" else {"rollout.group_size": options.rollouts}
+    with open_bench(load_config(None, settings)) as bench:
+        loop, operations, figures = assemble(bench, RunFolder(out)), _count_operations(bench.model.base), {}
+        while started := _wait_for_turn(figures, [bench.model.base, bench.policy.chat.tokenizer]):
+            operations.clear()
+            loop.step()
+            line = loop.journal.lines[-1]
+            figures = {
+                "seconds": time.perf_counter() - started,
+                "reward": line["reward"],
+                "generated": line["tokens_generated"],
+                "trained": line["tokens_trained"],
+                **{f"{phase}_seconds": line[f"seconds/{phase}"] for phase in ("rollout", "update")},
+                **{f"{phase}_gflop": operations[phase] / 1e9 for phase in ("rollout", "update")},
+            }
+
+
+def _run_trl(batch, options, out):
+    import datasets
+    import transformers
+    import trl
+
+    from forkwise.models.hardware import pick_device, pick_dtype
+    from forkwise.runs.sources import shuffled_index
+
+    figures = {}
+
+    def reward(completions, completion_ids, answer, **_):
+        rewards = REWARDS[options.reward](completions=completions, completion_ids=completion_ids, answer=answer)
+        tokens = sum(map(len, completion_ids))
+        figures.update(reward=fmean(rewards), generated=tokens, trained=tokens)
+        return rewards
+
+    class TakeTurns(transformers.TrainerCallback):
+        def on_train_begin(self, *_, model, processing_class, **__):
+            self.started = _wait_for_turn({}, [model, processing_class])
+
+        def on_step_end(self, *_, model, processing_class, **__):
+            seconds = time.perf_counter() - self.started
+            self.started = _wait_for_turn({"seconds": seconds, **figures}, [model, processing_class])
+
+    problems, device = _rows(options), pick_device("auto")
+    config = trl.GRPOConfig(
+        output_dir=str(out),
+        model_init_kwargs={"dtype": pick_dtype("auto", device)},
+        use_cpu=device.type == "cpu",
+        bf16=False,  # This is autocast, which is slower than weights in bf16.
+        gradient_checkpointing=False,
+        per_device_train_batch_size=batch,
+        gradient_accumulation_steps=options.problems * options.rollouts // batch,
+        num_generations=options.rollouts,
+        max_completion_length=options.new_tokens,
+        learning_rate=options.lr,
+        lr_scheduler_type="constant",
+        max_steps=options.steps,
+        seed=options.seed,
+        shuffle_dataset=False,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    in_order = [problems[shuffled_index(draw, len(problems), options.seed)] for draw in range(len(problems))]
+    data = datasets.Dataset.from_list(in_order)
+    trl.GRPOTrainer(options.model, reward, config, train_dataset=data, callbacks=[TakeTurns()]).train()
+
+
+if __name__ == "__main__":
+    name, options = sys.argv[1], argparse.Namespace(**json.loads(sys.argv[2]))
+    with tempfile.TemporaryDirectory() as folder:
+        if name.startswith("trl-"):
+            _run_trl(int(name.removeprefix("trl-")), options, Path(folder))
+        else:
+            _run_forkwise(name, options, Path(folder))
