@@ -32,7 +32,7 @@ def _all_responses(weights):
     return {"offline.weights": weights, "offline.responses": "all", "offline.tokens": {"kind": "all", "end": False}}
 
 
-_SMALL = {"chains": starts.LONG_CHAINS, "held_out": 512, "rates": (1e-5, 4e-5, 1.6e-4), "seeds": 5}
+_SMALL = {"chains": starts.LONG_CHAINS, "held_out": 512, "rates": (4e-5, 1.6e-4, 6.4e-4), "seeds": 5}
 _SMOL = {"held_out": 128, "rates": (1e-5,), "seeds": 3}
 _HINTS = {"method": "hill", "hints": {"instruction": starts.HINT_INSTRUCTION, "sampling": {"max_tokens": 20}}}
 _HINDSIGHT = {"kind": "hindsight", "max_tokens": 32}
@@ -103,7 +103,7 @@ EXPERIMENTS = (
         name="gist",
         title="GIST, on the small model",
         start=starts.small_with_pool,
-        **_SMALL,
+        **_SMALL | {"rates": (1e-5, 4e-5, 1.6e-4)},
         shared={
             "method": "gist",
             "epochs": 2,
