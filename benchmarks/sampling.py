@@ -27,7 +27,7 @@ def samplers(options, chat):
     """Each takes prompts and a limit, and gives the number of tokens that it generated."""
     model = load_model(ModelSettings(name=options.model))
     network = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=model.dtype).to(model.device)
-    end = chat.tokenizer.eos_token_id
+    end = chat.tokenizer.pad_token_id = chat.tokenizer.eos_token_id
 
     def config(limit):
         return transformers.GenerationConfig(
