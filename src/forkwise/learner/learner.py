@@ -84,8 +84,7 @@ class Learner:
         return {"parameters": self.weights.state(), "entropy_weight": self._entropy_weight}
 
     def _passes(self, samples: list[Weighed]) -> list[Pass]:
-        longest = max((len(each.sequence) for each in samples), default=0)
-        budget = self._memory.tokens_on(self._model.device.type, longest)
+        budget = self._memory.tokens_on(self._model.device.type)
         return into_passes(samples, budget, shared=self._model.shares_prefixes)
 
     def _backward(self, batch: Pass, old: Tensor | None, reference: Tensor | None) -> dict[str, Tensor]:

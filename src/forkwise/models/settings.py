@@ -48,12 +48,11 @@ class PromptSettings(Settings):
 
 class MemorySettings(Settings):
     tokens: PositiveInt | None = None
-    """The tokens in one pass of the model; it never changes the gradient. 512 to 2,048 on a CPU, else 8,192."""
+    """The tokens in one pass of the model; it never changes the gradient. 2,048 on a CPU, else 8,192."""
     cache_gb: PositiveFloat = 4
     """The most that the embedded sampler spends on keys and values."""
     gradient_checkpointing: bool = False
     """Recomputes each layer and the logits in the backward pass, for about a third more time."""
 
-    def tokens_on(self, device_type: str, longest: int = 0) -> int:
-        """A pass with no room beside its `longest` sequence would compute a shared prefix again for every branch."""
-        return self.tokens or (min(max(512, 2 * longest), 2048) if device_type == "cpu" else 8192)
+    def tokens_on(self, device_type: str) -> int:
+        return self.tokens or (2048 if device_type == "cpu" else 8192)
