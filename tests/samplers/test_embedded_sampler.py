@@ -14,6 +14,7 @@ from forkwise.samplers.base import Generation, Reading, SamplingSettings
 from forkwise.samplers.embedded import EmbeddedSampler
 from forkwise.samplers.measures import Entropies, LogProbs
 from forkwise.samplers.policy import Policy
+from forkwise.samplers.row_memory import RowMemory
 from tests import plain, tiny
 
 GREEDY = SamplingSettings(temperature=0, max_tokens=12)
@@ -84,6 +85,8 @@ def test_a_sequence_reads_the_same_in_a_batch_as_alone(family, tokenizer):
 @pytest.mark.parametrize(("family", "fused"), [("qwen3", False), ("qwen3", True), ("qwen3_5_text", False)])
 def test_rows_that_split_and_leave_keep_their_own_history(family, fused, tokenizer, monkeypatch):
     monkeypatch.setattr(attention, "_is_fused", lambda device: fused)
+    if fused:
+        monkeypatch.setattr("forkwise.samplers.rows.CpuRowMemory", RowMemory)
     monkeypatch.setattr(attention, "_FUSED_BLOCK_SIZE", 5)
     model, twin = plain.pair(family, tokenizer)
     requests = mixed_requests()

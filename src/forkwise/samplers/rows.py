@@ -1,4 +1,4 @@
-"""The batch that is being decoded. Shapes: R rows, G key-value heads, T tokens, D head size, V vocabulary."""
+"""The batch that is being decoded. Shapes: R rows, V vocabulary."""
 
 import functools
 import inspect
@@ -8,12 +8,12 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from forkwise.models.attention import Layer
 from forkwise.models.language_model import LanguageModel
 from forkwise.models.tree import pack
-from forkwise.samplers.prefix_cache import PrefixCache, grown
+from forkwise.samplers.prefix_cache import PrefixCache
+from forkwise.samplers.row_memory import CpuRowMemory, RowMemory
 from forkwise.trajectories import Tokens
 
 
@@ -39,11 +39,11 @@ class CachedRows:
 
     def __init__(self, cache: PrefixCache, capacity: int, longest: int) -> None:
         self._cache, self._model, self._capacity, self._longest = cache, cache.model, capacity, longest
-        self._buffers = {
-            module: [each.new_zeros(capacity, len(each), 0, each.shape[-1]) for each in store]
+        memory = CpuRowMemory if cache.model.device.type == "cpu" else RowMemory
+        self._memories = {
+            module: memory(*(each.new_zeros(capacity, len(each), 0, each.shape[-1]) for each in store))
             for module, store in cache.stores.items()
         }
-        """For each layer, keys and values [R, G, T, D]."""
         self._lengths, self._width = np.empty(0, dtype=np.int64), 0
 
     def room(self, running: int) -> int:
@@ -66,9 +66,7 @@ class CachedRows:
 
     def step(self, tokens: Sequence[int]) -> Tensor:
         self._make_room()
-        model, on_cpu = self._model, self._model.device.type == "cpu"
-        # On a CPU, plain products over whole buffers are twice as fast as the fused kernel over a part of them.
-        width = self._width if on_cpu else int(self._lengths.max()) + 1
+        model, width = self._model, self._width
         positions, rows = model.tensor(self._lengths), model.tensor(np.arange(len(tokens)))
         distances = (positions[:, None] - model.tensor(np.arange(width)))[:, None, None]
 
@@ -78,15 +76,11 @@ class CachedRows:
             return torch.zeros_like(hidden, dtype=model.dtype).masked_fill_(hidden, -torch.inf)
 
         def attention(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            keys, values = (buffer[: len(tokens), :, :width] for buffer in self._buffers[layer.module])
-            keys[rows, :, positions], values[rows, :, positions] = key[:, :, 0], value[:, :, 0]
+            memory = self._memories[layer.module]
+            memory.keys[rows, :, positions], memory.values[rows, :, positions] = key[:, :, 0], value[:, :, 0]
             # The heads that share keys go in as one head's queries, so that the keys are read once.
             folded = query.reshape(*key.shape[:2], -1, key.shape[-1])
-            if on_cpu:
-                output = ((folded * layer.scale) @ keys.mT + bias(layer.window)).softmax(-1) @ values
-            else:
-                output = scaled_dot_product_attention(folded, keys, values, bias(layer.window), scale=layer.scale)
-            return output.reshape(*query.shape[:3], -1)
+            return memory.attend(folded, bias(layer.window), layer.scale).reshape(*query.shape[:3], -1)
 
         hidden = model.decode(model.tensor(tokens)[:, None], positions[:, None], attention)
         self._lengths = self._lengths + 1
@@ -101,18 +95,23 @@ class CachedRows:
         self._lengths = self._lengths[list(sources)]
         if moves := [(row, source) for row, source in enumerate(sources) if row != source]:
             rows, origins = self._model.tensor(moves).unbind(1)
-            for buffer, _ in self._pairs():
-                buffer.index_copy_(0, rows, buffer.index_select(0, origins))
+            for memory in self._memories.values():
+                for buffer in memory.contiguous:
+                    buffer.index_copy_(0, rows, buffer.index_select(0, origins))
 
     def _pairs(self) -> list[tuple[Tensor, Tensor]]:
-        stores = self._cache.stores
-        return [pair for module in stores for pair in zip(self._buffers[module], stores[module], strict=True)]
+        """Each layer's keys and its values: the rows', and the prefix cache's."""
+        return [
+            pair
+            for module, memory in self._memories.items()
+            for pair in zip((memory.keys, memory.values), self._cache.stores[module], strict=True)
+        ]
 
     def _make_room(self) -> None:
         if (needed := int(self._lengths.max()) + 1) > self._width:
             self._width = min(self._longest, needed * 9 // 8 + 24)
-            for buffers in self._buffers.values():
-                buffers[:] = (grown(each, 2, self._width) for each in buffers)
+            for memory in self._memories.values():
+                memory.grow(self._width)
 
 
 class PaddedRows:
