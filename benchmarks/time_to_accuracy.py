@@ -62,5 +62,6 @@ if __name__ == "__main__":
     parser.add_argument("--target", type=float, default=0.4)
     parser.add_argument("--eval-every", type=int, default=4)
     parser.add_argument("--trl-batch", type=int, default=16, help="the rows in a backward pass")
+    parser.set_defaults(trl_weights="float32")  # Weights in bf16 are faster, but round most of each update away.
     terminal.console.quiet = True
     race(parser.parse_args())

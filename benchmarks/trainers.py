@@ -32,6 +32,7 @@ def job_parser(description):
     parser.add_argument("--reward", choices=REWARDS, default="sum")
     parser.add_argument("--lr", type=float, default=2e-5)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--trl-weights", choices=("auto", "float32"), default="auto", help="float32 adds autocast")
     return parser
 
 
@@ -188,11 +189,12 @@ def _run_trl(batch, options, out):
             self.started = _wait_for_turn({"seconds": seconds, **figures}, [model, processing_class])
 
     problems, device = _rows(options), pick_device("auto")
+    weights = pick_dtype(options.trl_weights, device)
     config = trl.GRPOConfig(
         output_dir=str(out),
-        model_init_kwargs={"dtype": pick_dtype("auto", device)},
+        model_init_kwargs={"dtype": weights},
         use_cpu=device.type == "cpu",
-        bf16=False,  # This is autocast, which is slower than weights in bf16.
+        bf16=weights != pick_dtype("auto", device),  # This is autocast, which is slower than weights in bf16.
         gradient_checkpointing=False,
         per_device_train_batch_size=batch,
         gradient_accumulation_steps=options.problems * options.rollouts // batch,
