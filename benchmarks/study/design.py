@@ -101,8 +101,8 @@ EXPERIMENTS = (
     ),
     Experiment(
         name="gist",
-        title="GIST, on the small model",
-        start=starts.small_with_pool,
+        title="GIST, on the half-taught model",
+        start=starts.half_taught_with_pool,
         **_SMALL | {"rates": (1e-5, 4e-5, 1.6e-4)},
         shared={
             "method": "gist",

@@ -40,9 +40,14 @@ def small_with_confidence(out):
     return _imitate(out / "confident", small(out)["model.name"], rows, steps=400, problems_per_step=16, optim=_QUICKLY)
 
 
-def small_with_pool(out):
-    """The small model, and 32 of its responses to each of 256 problems."""
-    start, pool = small(out), out / "pool"
+def half_taught_with_pool(out):
+    """A model of the same size, stopped early on correct solutions, and 32 of its responses to each of 256 problems.
+
+    GIST needs prompts that go wrong at temperature 0.3, where the small model's slips vanish.
+    """
+    rows, untaught, pool = _unseen(LONG_CHAINS, 11_200), out / "untaught", out / "pool"
+    _save_random_model(untaught, [f"{row['prompt']}\n{row['solution']}" for row in rows[:500]])
+    start = _imitate(out / "half-taught", untaught, rows, steps=700, problems_per_step=16, optim=_QUICKLY)
     task = {"kind": "arithmetic", **LONG_CHAINS, "train_size": 256}
     forkwise.select(**start, task=task, sampling={"max_tokens": 112}, out=pool, resume=True)
     return start | {"offline.pool": str(pool)}
