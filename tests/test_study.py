@@ -1,11 +1,16 @@
 """The arithmetic behind the study's tables, and that the manual shows what the study found."""
 
+import json
 import random
+from pathlib import Path
 
 import pytest
 
 from benchmarks.study import tables
 from benchmarks.study.design import EXPERIMENTS
+from benchmarks.study.runs import TUNING_SEED
+
+ROOT = Path(__file__).parents[1]
 
 
 def curve(*points):
@@ -32,3 +37,9 @@ def test_arms_are_compared_seed_by_seed_in_whatever_order_they_finished():
         for seed in seeds
     ]
     assert "| hdl, less grpo | +5.0 ± 0.0 | +5.0 ± 0.0 |" in tables.page(EXPERIMENTS[:1], results)
+
+
+def test_the_manual_shows_the_recorded_runs():
+    recorded = map(json.loads, (ROOT / "benchmarks/study/results.jsonl").read_text().splitlines())
+    tested = [each for each in recorded if each["seed"] != TUNING_SEED]
+    assert tables.page(EXPERIMENTS, tested) in (ROOT / "docs/study.md").read_text(encoding="utf-8")
