@@ -37,20 +37,34 @@ def random_model(tmp_path_factory, tokenizer):
     return folder
 
 
+def taught_on(texts, tokenizer, cache):
+    from tests import tiny
+
+    recipe = hashlib.sha256(repr((Path(tiny.__file__).read_text(), texts)).encode()).hexdigest()[:16]
+    folder = cache.mkdir("taught") / recipe
+    with FileLock(f"{folder}.lock"):  # Several test processes may ask at once.
+        if not (folder / "tokenizer.json").exists():
+            sizes = {"hidden_size": 64, "intermediate_size": 128, "initializer_range": 0.05}
+            network = tiny.make_network("llama", tokenizer, **sizes)
+            tiny.save(tiny.teach(network, tokenizer, texts, steps=250), tokenizer, folder)
+    return str(folder)
+
+
 @pytest.fixture(scope="session")
 def taught_model(pytestconfig, tokenizer):
     """The folder of a Llama that works `tiny.SUMS` out in three lines, and is sometimes right."""
     from tests import tiny
 
-    texts = tiny.worked_sums(tokenizer)
-    recipe = hashlib.sha256(repr((Path(tiny.__file__).read_text(), texts)).encode()).hexdigest()[:16]
-    folder = pytestconfig.cache.mkdir("taught") / recipe
-    with FileLock(f"{folder}.lock"):  # Several test processes may ask at once.
-        if not (folder / "tokenizer.json").exists():
-            sizes = {"hidden_size": 64, "intermediate_size": 128, "initializer_range": 0.05}
-            network = tiny.make_network("llama", tokenizer, **sizes)
-            tiny.save(tiny.teach(network, tokenizer, texts, steps=350), tokenizer, folder)
-    return str(folder)
+    return taught_on(tiny.worked_sums(tokenizer), tokenizer, pytestconfig.cache)
+
+
+@pytest.fixture(scope="session")
+def five_line_model(pytestconfig, tokenizer):
+    """It puts each result on a line of its own, which gives a chain enough boundaries for a value curve."""
+    from tests import tiny
+
+    texts = [text.replace(" = ", "\n= ") for text in tiny.worked_sums(tokenizer)]
+    return taught_on(texts, tokenizer, pytestconfig.cache)
 
 
 @pytest.fixture

@@ -88,16 +88,18 @@ def save(network, tokenizer, folder):
 
 
 def teach(network, tokenizer, texts, steps):
-    """Plain language modelling on whole texts."""
+    """Plain language modelling on whole texts. At a higher or constant rate, rounding gives each CPU its own model."""
     encoded = tokenizer(texts, padding=True, return_tensors="pt")
     labels = encoded.input_ids.masked_fill(encoded.attention_mask == 0, -100)
-    optimizer = torch.optim.AdamW(network.parameters(), lr=6e-3, betas=(0.9, 0.95), fused=True)
+    optimizer = torch.optim.AdamW(network.parameters(), lr=3e-3, betas=(0.9, 0.95), fused=True)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=1, end_factor=0, total_iters=steps)
     rng = random.Random(0)
     for _ in range(steps):
         rows = rng.sample(range(len(texts)), min(16, len(texts)))
         network(encoded.input_ids[rows], labels=labels[rows]).loss.backward()
         torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
         optimizer.step()
+        schedule.step()
         optimizer.zero_grad()
     return network
 

@@ -25,8 +25,8 @@ def test_forks_shows_each_signals_forks_on_the_same_roots_and_overwrites_no_page
     assert sorted(path.name for path in Path().iterdir()) == ["forks-2.html", "forks.html"]
 
 
-def test_the_ranking_has_every_signal_behind_the_oracle(run):
-    status, out, _ = run("forks", "--rank", "--samples", 4, "--json", **{"sampling.temperature": 2, "data.limit": 8})
+def test_the_ranking_has_every_signal_behind_the_oracle(run, five_line_model):
+    status, out, _ = run("forks", "--rank", "--samples", 4, "--json", model=five_line_model, **{"data.limit": 8})
     oracle, *rows = json.loads(out)["ranking"]
     assert status == 0 and {row["signal"] for row in rows} == SIGNALS.keys() - {"direction"}
     errors = [row["error"] for row in (oracle, *rows)]

@@ -1,4 +1,5 @@
 import random
+import string
 
 import pytest
 
@@ -23,7 +24,7 @@ def hinter(tmp_path_factory):
     rng = random.Random(0)
 
     def turn():
-        noise = tokenizer.decode(rng.choices(range(2, len(tokenizer)), k=rng.randrange(10, 40)))
+        noise = "".join(rng.choices(string.printable, k=rng.randrange(10, 130)))  # Up to a request's length.
         return [{"role": "user", "content": noise}, {"role": "assistant", "content": rng.choice(REPLIES)}]
 
     texts = tokenizer.apply_chat_template([turn() for _ in range(200)], tokenize=False)

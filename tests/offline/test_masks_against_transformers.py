@@ -43,7 +43,10 @@ def test_masks_match_a_plain_recomputation(rule, reselect, plain):
     for row in rows:
         ended = not row["truncated"]
         probabilities, entropies = (values[: len(values) - ended] for values in plain(row))
-        assert row["mask"] == [*EXPECTED[rule](probabilities, entropies, row["correct"]), *[False] * ended]
+        # A token within fp32's rounding of a threshold may fall on either side.
+        nudged = [EXPECTED[rule](probabilities + nudge, entropies, row["correct"]) for nudge in (-1e-6, 1e-6)]
+        allowed = [*zip(*nudged, strict=True), *[(False,)] * ended]
+        assert all(kept in either for kept, either in zip(row["mask"], allowed, strict=True))
 
 
 @pytest.mark.parametrize("end", [True, False])

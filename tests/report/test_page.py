@@ -104,9 +104,9 @@ def test_a_selection_shows_its_supervised_tokens(job, visit):
     assert any(colours(page)) and not all(colours(page))
 
 
-def test_a_ranking_shows_value_curves(job, visit, tmp_path):
-    settings = {"model": job["model"], "task": tiny.SUMS, "data.limit": 8, "out": str(tmp_path / "forks.html")}
-    file, ranking = rank_forks(["probe", "random"], settings | {"sampling.temperature": 2}, RankingSettings(samples=4))
+def test_a_ranking_shows_value_curves(five_line_model, visit, tmp_path):
+    settings = {"model": five_line_model, "task": tiny.SUMS, "data.limit": 8, "out": str(tmp_path / "forks.html")}
+    file, ranking = rank_forks(["probe", "random"], settings, RankingSettings(samples=4))
     page = visit(file)
     expect(page.locator("#table-0 tbody tr")).to_contain_text([row["signal"] for row in ranking.rows])
     expect(page.locator("#group .js-plotly-plot")).to_be_visible()

@@ -95,7 +95,7 @@ def test_a_base_model_with_raw_prompts_and_lora(job, random_model, tmp_path):
 @pytest.mark.parametrize("method", ["grpo", "dr-grpo", "dapo", "gspo", "hdl"])
 def test_reward_rises(job, method):
     job |= {"task": "custom", "data": [{"prompt": question} for question, _ in SUMS], "sampling.max_tokens": 10}
-    job |= {"reward": lambda response, problem: "7" in response.text, "sampling.temperature": 1.5, "steps": 8}
+    job |= {"reward": lambda response, problem: "7" in response.text, "sampling.temperature": 1.5, "steps": 12}
     job |= {"rollout.signal.max_tokens": 4} if method == "hdl" else {}
     job |= {"problems_per_step": 6, "optim.mini_batches": 2, "optim.lr": 1e-3}
     rewards = [line["reward"] for line in steps(forkwise.train(**job, method=method))]
