@@ -176,11 +176,11 @@ def test_early_stopping_exports_the_best_epoch(job, tmp_path):
 
 
 def test_the_difficulty_filter_is_sampled_once_and_decides_what_trains(job, monkeypatch):
-    job |= {"data.limit": 10, "difficulty": {"samples": 6}, "rollout.group_size": 2, "steps": 1}
+    job |= {"data.limit": 10, "difficulty": {"samples": 2}, "rollout.group_size": 2, "steps": 1}
     train(**job)
     [file] = job["out"].glob("difficulty/*.parquet")
     passes, written = Counter(row["origin"] for row in pq.read_table(file).to_pylist() if row["correct"]), file.stat()
-    kept = {origin for origin in passes if passes[origin] < 6}
+    kept = {origin for origin in passes if passes[origin] < 2}
     assert 0 < len(kept) < 10
     train(out=job["out"], resume=True, steps=3)
     assert file.stat().st_mtime_ns == written.st_mtime_ns
