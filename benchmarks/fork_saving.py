@@ -44,12 +44,13 @@ def compare(options):
                 )
     for name, total in totals.items():
         print(
-            f"{name:4} responses of {total['length'] / options.batches:.0f} tokens: {total['seconds']:.0f} s, and "
+            f"{name:4} responses of {total['length'] / options.batches:.0f} tokens: "
+            f"{total['seconds']:.0f} s, of which {total['seconds/signal']:.0f} s reflect and score, and "
             f"{total['tokens_generated']:,} tokens, of which {total['tokens_generated'] - total['own']:,} reflect"
         )
-    tokens, seconds = (1 - totals["hdl"][cost] / totals["grpo"][cost] for cost in ("tokens_generated", "seconds"))
+    tokens, seconds = (totals["hdl"][cost] / totals["grpo"][cost] for cost in ("tokens_generated", "seconds"))
     position = totals["hdl"]["forks/position"] / options.batches
-    print(f"hdl saves {tokens:.0%} of the tokens and {seconds:.0%} of the time. It forks {position:.0%} of the way in.")
+    print(f"hdl takes {tokens:.0%} of the tokens and {seconds:.0%} of the time. It forks {position:.0%} of the way in.")
 
 
 if __name__ == "__main__":
