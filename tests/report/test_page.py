@@ -78,8 +78,8 @@ def test_seeds_merge_into_a_band_beside_another_method(job, visit, tmp_path):
 
 
 def test_a_finding_names_the_setting_to_try(job, visit):
-    run = forkwise.train(**job | {"sampling.max_tokens": 3}).folder
-    finding = visit(run / "report.html").locator("#findings li", has_text="% of responses are cut off")
+    run = forkwise.train(**job | {"sampling.max_tokens": 3, "sampling.top_k": 1}).folder
+    finding = visit(run / "report.html").locator("#findings li", has_text="100% of responses are cut off")
     expect(finding.locator("code").first).to_have_text("sampling.max_tokens")
 
 

@@ -113,7 +113,7 @@ def test_the_tools_example_learns_from_its_transcripts(tokenizer, tmp_path):
     changes |= {"sampling.top_p": 0.9, "steps": 14, "problems_per_step": 2}
     first, *later = steps_of(forkwise.train(**calculator.JOB | changes, model=model))
     # Not the last step's: the model may go on to learn the one answer by heart, which pays better than the call.
-    assert first["reward/tool_calls"] < max(step["reward/tool_calls"] for step in later)
+    assert first["reward/tool_calls"] + 0.25 < max(step["reward/tool_calls"] for step in later)
     assert first["accuracy"] + 0.25 < later[-1]["accuracy"]
 
 
