@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 import transformers
 from safetensors.torch import load_file
+from torch.multiprocessing.reductions import rebuild_cuda_tensor
 
 from tests.samplers.vllm.fake_cuda import GPU_UUID
 
@@ -20,7 +21,8 @@ class FakeWorker:
     def __init__(self, folder, backend=None, nccl=None, size=1):
         """`size` is the number of tensor-parallel workers that it stands for."""
         self.backend, self.size, self._nccl = backend, size, nccl
-        self.gpu, self.unpickles = GPU_UUID, True
+        self.gpu = str(torch.cuda.get_device_properties(0).uuid) if torch.cuda.is_available() else GPU_UUID
+        self.unpickles = True
         self.ignores = lambda name: False
         """Whether a weight that arrives is dropped without a word."""
         self._config = transformers.AutoConfig.from_pretrained(folder)
@@ -95,7 +97,7 @@ class FakeWorker:
         handles = pickle.loads(base64.b64decode(ipc_handles_pickled))
         for name, _, _, handle in zip(names, dtype_names, shapes, handles, strict=True):
             assert self.gpu in handle, f"IPC handle not found for GPU UUID {self.gpu}"
-            yield name, handle[self.gpu][0]
+            yield name, handle[GPU_UUID][0] if self.gpu == GPU_UUID else rebuild_cuda_tensor(*handle[self.gpu]).cpu()
 
     def _load(self, weights):
         for name, weight in weights:
