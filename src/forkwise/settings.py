@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import pkgutil
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -100,6 +101,23 @@ Keywords = Annotated[
 """Keyword arguments for a user's callable."""
 
 
+class Kinds(Mapping[str, type[Settings]]):
+    """The built-in kinds of a part. One that is given as `module:name` is imported only when it is looked up."""
+
+    def __init__(self, kinds: Mapping[str, type[Settings] | str]) -> None:
+        self._kinds = kinds
+
+    def __getitem__(self, name: str) -> type[Settings]:
+        kind = self._kinds[name]
+        return pkgutil.resolve_name(kind) if isinstance(kind, str) else kind
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._kinds)
+
+    def __len__(self) -> int:
+        return len(self._kinds)
+
+
 @dataclass(frozen=True, eq=False)
 class OneOf:
     """Marks a field that holds a part, as in `Annotated[Signal, OneOf(Signal, SIGNALS)]`.
@@ -138,8 +156,9 @@ class OneOf:
 
     def _describe(self, part: Any) -> dict[str, Any]:
         """Returns the table that rebuilds a part. If none can, `kind` ends in `AS_OBJECT`, and a resume asks for it."""
-        if is_built_in(part) and (names := [name for name, kind in self.kinds.items() if kind is type(part)]):
-            return {"kind": names[0], **stored(part)}
+        names = (name for name, kind in self.kinds.items() if kind is type(part))
+        if is_built_in(part) and (name := next(names, None)):
+            return {"kind": name, **stored(part)}
         if isinstance(part, Settings):
             table = stored(part)
             # TOML has no null, so a field that was set to None would come back as its default.

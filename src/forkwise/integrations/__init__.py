@@ -1,0 +1,1 @@
+"""Converters and adapters for other projects. Nothing that trains imports them: a config names them by strings."""
