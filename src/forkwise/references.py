@@ -1,15 +1,13 @@
 """Converts between a user's object and its reference in a config, such as `file.py:name`."""
 
-import functools
 import importlib
-import importlib.util
 import sys
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from forkwise.errors import UserError, suggest
 from forkwise.user_code import exit_call, users_traceback
+from forkwise.user_modules import import_file
 
 AS_OBJECT = " (passed as an object)"
 """The suffix on a stored reference that can't be imported again, such as a closure's or a partial's."""
@@ -26,7 +24,7 @@ def import_object(reference: str) -> Any:
         raise UserError(f"'{reference}' names no object. Write it as file.py:name.")
     try:
         is_file = location.endswith(".py")
-        module = _import_file(Path(location).resolve()) if is_file else importlib.import_module(location)
+        module = import_file(Path(location).resolve()) if is_file else importlib.import_module(location)
     except (Exception, SystemExit) as error:
         cause = f"it called {exit_call(error)}" if isinstance(error, SystemExit) else f"{type(error).__name__}: {error}"
         summary = f"Can't import {location}: {cause}"
@@ -74,13 +72,3 @@ def without_marks(value: Any) -> Any:
     if isinstance(value, list):
         return [without_marks(each) for each in value]
     return value.removesuffix(AS_OBJECT) if isinstance(value, str) else value
-
-
-@functools.cache
-def _import_file(path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"forkwise_user_{len(sys.modules)}_{path.stem}", path)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.parent))  # The file may import its neighbours, as a script could.
-    spec.loader.exec_module(module)
-    return module

@@ -142,3 +142,26 @@ def test_a_run_that_learns_has_no_diagnostic():
     hints = {f"hints/invalid/{reason}": 0.05 for reason in REASONS}
     assert not found(steps(np.linspace(0.1, 0.7, 30), **hints) + evaluations({0: 0.1, 15: 0.42, 30: 0.39}))
     assert not found([])
+
+
+def term(scores, ranges, missing=0, name="format"):
+    lines = zip(steps([0.5] * len(scores)), scores, ranges, strict=True)
+    return [
+        line | {f"reward/{name}": score, f"reward_range/{name}": spread, f"missing/{name}": missing}
+        for line, score, spread in lines
+    ]
+
+
+def test_a_term_that_has_never_varied_is_warned_of_once(caplog):
+    assert not warned(term([0.1] * 2, [0] * 2), caplog)
+    [warning] = warned(term([0.1] * 5, [0] * 5, name="{odd}"), caplog)
+    assert "term '{odd}' has been 0.1 for every response so far" in warning
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [term([0.5] * 4, [1] * 4), term([0, 1, 1, 1], [0] * 4), term([1] * 20, [1] + [0] * 19), term([1] * 4, [0] * 4, 2)],
+    ids=["within steps", "between steps", "long ago", "by being missing"],
+)
+def test_a_term_that_has_varied_is_not(lines, caplog):
+    assert not found(lines) and not warned(lines, caplog)

@@ -33,7 +33,10 @@ def choose_columns(
     if not data.answer_column and chosen.get("answer") == "answer" and _is_worked_out(table, "answer"):
         chosen = {"solution": "answer"} | chosen | {"answer": "final_answer"}
     has_solutions = "solution" in chosen or _ends_in_responses(table, chosen.get("prompt"))
-    needed = {"prompt": needs_prompt and not data.prompt_template, "answer": task.needs_answer and not has_solutions}
+    needed = {
+        "prompt": needs_prompt and task.needs_prompt and not data.prompt_template,
+        "answer": task.needs_answer and not has_solutions,
+    }
     for role in usual:
         if role not in chosen and (named[role] or needed.get(role)):
             raise UserError(_no_column(table, role, candidates[role]))

@@ -104,9 +104,9 @@ def _check_first_calls(config: Config, inputs: JobInputs) -> None:
     """Makes the checks that a run leaves until its first rollout."""
     for problem in (each.problems[0] for each in (inputs.train, *inputs.evals) if each):
         for reward in config.reward.functions:
-            check_signature(reward, problem)
+            check_signature(reward, problem, config.task)
         if isinstance(config.task, EpisodicTask):
-            EpisodeFormat(inputs.chat, as_messages(problem.prompt)).check_calls_can_be_read()
+            EpisodeFormat(inputs.chat, as_messages(problem.prompt), config.task).check_calls_can_be_read()
 
 
 def _steps_done(folder: RunFolder) -> int:

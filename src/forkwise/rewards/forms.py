@@ -1,12 +1,9 @@
-"""The calling conventions of forkwise, TRL and verl: how to tell them apart, and the arguments of each."""
+"""The calling conventions of forkwise, TRL and verl: how to tell them apart, and TRL's hooks."""
 
 import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
-
-from forkwise.data.cells import value_at
-from forkwise.trajectories import Problem, Response
 
 Form = Literal["forkwise", "trl", "verl"]
 
@@ -22,7 +19,7 @@ def form_of(function: Callable[..., Any]) -> Form:
     names = list(signature.parameters)
     if {"completions", "completion_ids", "prompts"}.intersection(names):
         return "trl"
-    if "solution_str" in names:
+    if {"solution_str", "solution_strs"}.intersection(names):
         return "verl"
     # Check the second name: `f(text, answer)` would compare a Response with a Problem, and always score 0.
     if len(names) >= 2 and "problem".startswith(names[1].lstrip("_")):
@@ -32,27 +29,6 @@ def form_of(function: Callable[..., Any]) -> Form:
         "(completions, **kwargs) or verl's (data_source, solution_str, ground_truth, extra_info); "
         "or set its form to 'forkwise', 'trl' or 'verl'"
     )
-
-
-def trl_keywords(problem: Problem, responses: Sequence[Response]) -> dict[str, Any]:
-    is_chat = not isinstance(problem.prompt, str)
-    columns = {name: value for name, value in problem.columns.items() if name not in ("prompt", "completion")}
-    return {
-        **{name: [value] * len(responses) for name, value in columns.items()},
-        "prompts": [problem.prompt] * len(responses),
-        "completions": [response.messages if is_chat else response.text for response in responses],
-        "completion_ids": [list(response.tokens) for response in responses],
-    }
-
-
-def verl_keywords(problem: Problem, response: Response) -> dict[str, Any]:
-    as_written = value_at(problem.columns, "reward_model.ground_truth")
-    return {
-        "data_source": value_at(problem.columns, "data_source") or "",
-        "solution_str": response.text,
-        "ground_truth": problem.answer if as_written is None else as_written,
-        "extra_info": value_at(problem.columns, "extra_info") or {},
-    }
 
 
 def trainer_state(step: int, max_steps: int) -> Any:

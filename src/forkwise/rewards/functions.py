@@ -11,8 +11,9 @@ from pydantic import model_validator
 
 from forkwise.references import import_object
 from forkwise.reward_values import Components, as_components, as_reward
+from forkwise.rewards.arguments import Arguments
 from forkwise.rewards.calling import Call, Caller, CallFailed, CallPolicy
-from forkwise.rewards.forms import Form, TrlLog, form_of, name_of, trainer_state, trl_keywords, verl_keywords
+from forkwise.rewards.forms import Form, TrlLog, form_of, name_of, trainer_state
 from forkwise.scheduling import call_blocking
 from forkwise.settings import Function, Keywords
 from forkwise.trajectories import Problem, Response, Verdict
@@ -22,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 CALL_FAILED = "call_failed"
 """The component of a function that tells a failed call, which is 1, from a score of None."""
+_TEXT_ONLY = Arguments()
 
 
 @dataclass(frozen=True)
@@ -62,40 +64,46 @@ class Reward(CallPolicy):
             table["form"] = table.get("form") or form_of(function)
         return table
 
-    async def score(self, problem: Problem, response: Response) -> Term:
+    @property
+    def scores_groups(self) -> bool:
+        """Whether one call scores a whole group, as TRL's functions and verl's batched ones do."""
+        if self.form == "verl":
+            parameters = inspect.signature(self.function).parameters
+            return "solution_strs" in parameters and "solution_str" not in parameters
+        return self.form == "trl"
+
+    async def score(self, problem: Problem, response: Response, arguments: Arguments = _TEXT_ONLY) -> Term:
         """Scores one response with a forkwise or verl function."""
 
         def bind() -> Call:
             if self.form == "verl":
-                return self._bound(**self._accepted(verl_keywords(problem, response)))
+                return self._bound(**self._accepted(arguments.for_verl(problem, response)))
             return self._bound(response, problem)
 
         blame = self._blame(problem, [response])
         try:
-            result = await self._caller.call(bind, blame)
+            return self._term(blame, await self._caller.call(bind, blame))
         except CallFailed as failure:
             return self._failed(failure)
-        if isinstance(result, Verdict):
-            found = self._components(blame, result.reward, {**result.components, "correct": result.correct})
-            return Term(found, result.feedback, result.answer, result.error)
-        if not isinstance(result, Mapping):
-            return Term(self._components(blame, result, {}))
-        if "score" not in result:
-            raise blame.bad_result(result, "a dictionary must have 'score'")
-        extras = {key: value for key, value in result.items() if key != "score"}
-        return Term(self._components(blame, result["score"], extras))
 
     async def score_group(
-        self, problem: Problem, responses: Sequence[Response], step: int, max_steps: int
+        self,
+        problem: Problem,
+        responses: Sequence[Response],
+        step: int,
+        max_steps: int,
+        arguments: Arguments = _TEXT_ONLY,
     ) -> list[Term]:
-        """Scores a whole group with one call to a TRL function."""
-        state = await call_blocking(trainer_state, step, max_steps)
+        """Scores a whole group with one call."""
+        state = await call_blocking(trainer_state, step, max_steps) if self.form == "trl" else None
         logs: list[TrlLog] = []
 
         def bind() -> Call:
+            if self.form == "verl":
+                return self._bound(**self._accepted(arguments.for_verl_batch(problem, responses)))
             logs.append(log := TrlLog(len(responses)))
             hooks = {"trainer_state": state, "log_extra": log.extra, "log_metric": log.metric}
-            return self._bound(**self._accepted(trl_keywords(problem, responses) | hooks))
+            return self._bound(**self._accepted(arguments.for_trl(problem, responses) | hooks))
 
         blame = self._blame(problem, responses)
         try:
@@ -105,6 +113,8 @@ class Reward(CallPolicy):
         scores = result.tolist() if hasattr(result, "tolist") else result
         if not isinstance(scores, list | tuple) or len(scores) != len(responses):
             raise blame.bad_result(result, f"expected a list of {len(responses)}, one per completion")
+        if self.form == "verl":
+            return [self._term(blame, score) for score in scores]
         return [Term(self._components(blame, *pair)) for pair in zip(scores, logs[-1].extras, strict=True)]
 
     @functools.cached_property
@@ -121,6 +131,17 @@ class Reward(CallPolicy):
 
     def _bound(self, /, *args: Any, **keywords: Any) -> Call:
         return functools.partial(self.function, *args, **keywords | self.kwargs)
+
+    def _term(self, blame: Blame, result: Any) -> Term:
+        if isinstance(result, Verdict):
+            found = self._components(blame, result.reward, {**result.components, "correct": result.correct})
+            return Term(found, result.feedback, result.answer, result.error)
+        if not isinstance(result, Mapping):
+            return Term(self._components(blame, result, {}))
+        if "score" not in result:
+            raise blame.bad_result(result, "a dictionary must have 'score'")
+        extras = {key: value for key, value in result.items() if key != "score"}
+        return Term(self._components(blame, result["score"], extras))
 
     def _components(self, blame: Blame, score: Any, extras: Mapping[str, Any]) -> Components:
         if self.may_fail:

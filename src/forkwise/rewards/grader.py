@@ -10,13 +10,13 @@ from pydantic import field_validator
 
 from forkwise.errors import UserError, suggest
 from forkwise.reward_values import Components, as_components, as_reward
+from forkwise.rewards.arguments import Arguments, ArgumentSettings, Chat
 from forkwise.rewards.calling import CallPolicy
 from forkwise.rewards.functions import Reward, Term
 from forkwise.rewards.missing import MissingScores, has_failed
 from forkwise.scheduling import external_call, gather
-from forkwise.settings import Settings, one_or_many
+from forkwise.settings import one_or_many
 from forkwise.tasks.base import Task
-from forkwise.tasks.custom import CustomTask
 from forkwise.trajectories import UNGRADED, Problem, Response, Verdict
 from forkwise.user_code import Blame, is_built_in
 
@@ -24,7 +24,7 @@ TASK = "task"
 """The name of the task's own verifier among the terms."""
 
 
-class GradingSettings(Settings):
+class GradingSettings(ArgumentSettings):
     """The terms whose weighted sum is the reward."""
 
     functions: Annotated[tuple[Reward, ...], one_or_many()] = ()
@@ -64,9 +64,12 @@ class Grader:
         self.step = 0
         """The number of finished steps. TRL's functions get it, and `max_steps`, in `trainer_state`."""
         self.max_steps = 0
-        self._single = [reward for reward in settings.functions if reward.form != "trl"]
-        self._batched = [reward for reward in settings.functions if reward.form == "trl"]
-        self._weights = {} if isinstance(task, CustomTask) else {TASK: settings.task_weight}
+        self.chat: Chat | None = None
+        """The model's chat format, once that is loaded."""
+        self._settings = settings
+        self._single = [reward for reward in settings.functions if not reward.scores_groups]
+        self._batched = [reward for reward in settings.functions if reward.scores_groups]
+        self._weights = {TASK: settings.task_weight} if task.has_verifier() else {}
         self._weights |= {reward.name: reward.weight for reward in settings.functions}
         self.missing = MissingScores(self._weights, [reward.name for reward in settings.functions if reward.may_fail])
         if not self._weights and not needed:
@@ -82,7 +85,7 @@ class Grader:
     ) -> list[Verdict]:
         """Returns a verdict for each response. `earlier` has each response's previous verdict, or None.
 
-        Per-response terms are reused from `earlier`. TRL's functions may compare the responses of a group, so they
+        Per-response terms are reused from `earlier`. Batched functions may compare the responses of a group, so they
         are always called again on all of them.
         """
         if not responses:
@@ -90,19 +93,25 @@ class Grader:
         pairs = zip(responses, earlier or [None] * len(responses), strict=True)
         verdicts = await gather(self._grade_single(problem, response, known) for response, known in pairs)
         batched = await gather(
-            reward.score_group(problem, responses, self.step, self.max_steps) for reward in self._batched
+            reward.score_group(problem, responses, self.step, self.max_steps, self._arguments)
+            for reward in self._batched
         )
         return [
             self._finalize(problem, _with_terms(verdict, terms))
             for verdict, *terms in zip(verdicts, *batched, strict=True)
         ]
 
+    @property
+    def _arguments(self) -> Arguments:
+        return Arguments(self._settings, self.task, self.chat)
+
     async def _grade_single(self, problem: Problem, response: Response, known: Verdict | None) -> Verdict:
         """Returns a partial verdict with the per-response terms. `_finalize` computes the total reward."""
         if known is not None and known is not UNGRADED:
             return self._without_batched_terms(known)
         verdict = await self._verify(problem, response) if TASK in self._weights else UNGRADED
-        return _with_terms(verdict, await gather(reward.score(problem, response) for reward in self._single))
+        terms = await gather(reward.score(problem, response, self._arguments) for reward in self._single)
+        return _with_terms(verdict, terms)
 
     async def _verify(self, problem: Problem, response: Response) -> Verdict:
         blame = Blame(f"The verifier of {type(self.task).__name__}", problem, (response.text,))
@@ -141,8 +150,8 @@ class Grader:
     def _is_correct(self, problem: Problem, components: Components) -> bool:
         name = self._correctness_key
         # A value that a TRL function logs may be a mean over the group, so only its score counts.
-        is_single = any(reward.name == name for reward in self._single)
-        best_first = (f"{name}/correct", f"{name}/acc", name) if is_single else (name,)
+        has_extras = any(reward.name == name and reward.form != "trl" for reward in self._settings.functions)
+        best_first = (f"{name}/correct", f"{name}/acc", name) if has_extras else (name,)
         found = [key for key in best_first if key in components][:1]
         found = found or [key for key in components if key.endswith(f"/{name}")]
         if len(found) > 1:

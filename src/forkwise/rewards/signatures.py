@@ -4,23 +4,28 @@ import inspect
 from typing import Any
 
 from forkwise.errors import UserError
+from forkwise.rewards.arguments import Arguments
 from forkwise.rewards.functions import Reward
 from forkwise.scheduling import run
+from forkwise.tasks.agents.base import EpisodicTask
+from forkwise.tasks.agents.episode import Episode
+from forkwise.tasks.base import Task
 from forkwise.trajectories import Problem, Response
 
 
-def check_signature(reward: Reward, problem: Problem) -> None:
+def check_signature(reward: Reward, problem: Problem, task: Task) -> None:
     """Raises a UserError if the function needs an argument that this problem can't give, such as a missing column."""
     signature, calls = inspect.signature(reward.function), []
 
     def record(*args: Any, **keywords: Any) -> Any:
         calls.append((args, keywords))
-        return [0.0] if reward.form == "trl" else 0.0
+        return [0.0] if reward.scores_groups else 0.0
 
     vars(record)["__signature__"] = signature
-    stand_in, response = reward.model_copy(update={"function": record}), Response("")
-    if reward.form == "trl":
-        run(stand_in.score_group(problem, [response], 0, 1))
+    stand_in = reward.model_copy(update={"function": record})
+    response = Episode("") if isinstance(task, EpisodicTask) else Response("")
+    if reward.scores_groups:
+        run(stand_in.score_group(problem, [response], 0, 1, Arguments(task=task)))
     else:
         run(stand_in.score(problem, response))
     [(args, keywords)] = calls

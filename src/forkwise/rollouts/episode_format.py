@@ -8,6 +8,7 @@ from typing import Any
 from forkwise.errors import UserError
 from forkwise.models.chat import ChatFormat
 from forkwise.models.tree import shared_length
+from forkwise.tasks.agents.base import EpisodicTask, TurnParser
 from forkwise.trajectories import TOOLS, Message, Response, Tokens
 
 _MARK = "ENDOFTHEMODELSTURN"
@@ -33,9 +34,12 @@ class EpisodeFormat:
 
     chat: ChatFormat
     prompt: list[Message]
+    task: EpisodicTask | None = None
 
     def message(self, before: Tokens, turn: Tokens) -> Message:
         """Parses a turn into an assistant message. Tool calls that can't be parsed stay in its content."""
+        if self._tasks_parser:
+            return self._tasks_parser(before, turn)
         response = self.chat.response(before, turn)
         message: Message = {"role": "assistant", "content": response.answer.strip()}
         if reasoning := response.reasoning:
@@ -53,7 +57,7 @@ class EpisodeFormat:
 
     def check_calls_can_be_read(self) -> None:
         """Renders a tool call, and raises a UserError if it can't be parsed back, since the model could never learn."""
-        if not self._tools:
+        if not self._tools or self._tasks_parser:
             return
         call = {"id": _call_id(0), "type": "function", "function": {"name": self._tools[0]["function"]["name"]}}
         asked = _placeholder_turn({"tool_calls": [call]})
@@ -92,6 +96,10 @@ class EpisodeFormat:
             for index, function in enumerate(functions)
         ]
         return {"content": parsed.get("content", "").strip(), "tool_calls": calls}
+
+    @functools.cached_property
+    def _tasks_parser(self) -> TurnParser | None:
+        return self.task.turn_parser(self.chat.tokenizer, self._tools) if self.task else None
 
     @functools.cached_property
     def _tools(self) -> list[dict[str, Any]]:

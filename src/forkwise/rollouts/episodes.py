@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import weakref
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from typing import cast
@@ -15,10 +16,11 @@ from forkwise.rollouts.episode_format import EpisodeFormat
 from forkwise.rollouts.explorer import Explorer
 from forkwise.samplers.base import Completion
 from forkwise.tasks.agents.base import EpisodicTask
+from forkwise.tasks.agents.environment import Environment
 from forkwise.tasks.agents.episode import Episode, Turn
 from forkwise.tasks.agents.session import Session
 from forkwise.tasks.base import solution_of
-from forkwise.trajectories import Indices, Place, Prompt, Rollout, Tokens, as_messages, with_note
+from forkwise.trajectories import Indices, Place, Prompt, Rollout, Tokens, as_messages
 
 
 @dataclass
@@ -63,6 +65,9 @@ _Writer = Callable[[_PartialEpisode, int], Awaitable[Completion]]
 @dataclass(frozen=True)
 class EpisodeExplorer(Explorer):
     """Plays and forks episodes. Each is one Rollout, so it counts once however many turns it has."""
+
+    _played: list[Environment] = field(default_factory=list)
+    """Keeps each episode's environment for the rewards, which grade a root again once it has forks."""
 
     async def root(self, *label: int | str, prefix: str = "") -> Rollout:
         if prefix:
@@ -111,17 +116,16 @@ class EpisodeExplorer(Explorer):
 
     @functools.cached_property
     def _format(self) -> EpisodeFormat:
-        format = EpisodeFormat(self.policy.chat, as_messages(self.problem.prompt))
+        format = EpisodeFormat(self.policy.chat, as_messages(self.problem.prompt), self._task)
         format.check_calls_can_be_read()
         return format
 
     async def _fresh(self, place: Place, writer: _Writer, max_turns: int | None = None) -> Rollout:
         chat = self.policy.chat
         async with self._task.session(self.problem) as session:
-            opening = await session.reset()
-            prompt = (
-                with_note(self.problem.prompt, chat.escape_special_tokens(opening)) if opening else self.problem.prompt
-            )
+            prompt = self.problem.prompt
+            if opening := await session.reset():
+                prompt = self._task.with_opening(prompt, chat.escape_special_tokens(opening))
             partial = _PartialEpisode(prompt, chat.encode(prompt), opening, place)
             if len(partial.prompt_tokens) >= chat.context:
                 raise UserError(
@@ -144,7 +148,9 @@ class EpisodeExplorer(Explorer):
             opening=partial.opening,
             turns=tuple(partial.turns),
             replayable=session.environment.replayable,
+            played_in=weakref.ref(session.environment),
         )
+        self._played.append(session.environment)
         logprobs, written = np.array(partial.logprobs), np.array(partial.written, dtype=bool)
         return Rollout(partial.prompt, partial.prompt_tokens, episode, logprobs, written, partial.place)
 
@@ -160,7 +166,7 @@ class EpisodeExplorer(Explorer):
             partial.write(new)
             message = self._format.message(partial.prompt_tokens + partial.tokens[:start], partial.tokens[start:])
             cut_off = new.truncated and len(partial.tokens) >= limit
-            step = None if cut_off else await session.step(message)
+            step = None if cut_off and not task.acts_when_cut_off else await session.step(message)
             partial.turns.append(turn := Turn(start, message, step, snapshot))
             if step is None or step.done or len(partial.turns) in (task.max_turns, max_turns):
                 return cut_off

@@ -20,5 +20,6 @@ TASKS = Kinds(
         "agent": AgentTask,
         "tools": ToolsTask,
         "scienceworld": ScienceWorldTask,
+        "trl": "forkwise.integrations.trl_task:TrlTask",
     }
 )

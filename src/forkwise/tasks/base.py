@@ -28,6 +28,8 @@ class Task(Settings, ABC):
         *("final_answer", "expected_answer", "target"),
     )
     solution_columns: ClassVar[Sequence[str]] = ("solution", "generated_solution")
+    needs_prompt: ClassVar[bool] = True
+    """Whether data with no prompt column is refused."""
     needs_answer: ClassVar[bool] = True
     """Whether data with neither an answer nor a solution column is refused."""
     finds_solutions: ClassVar[bool] = False
@@ -39,6 +41,10 @@ class Task(Settings, ABC):
 
     def check(self) -> None:
         """Raises a UserError if this machine can't run the verifier. It is called before a model loads."""
+
+    def has_verifier(self) -> bool:
+        """Returns whether `verify` grades responses. If not, the functions in `[reward]` do all the grading."""
+        return True
 
     def generate(self, split: Split) -> Sequence[Mapping[str, Any]] | None:
         """Returns the task's own data rows, or None if it has none."""

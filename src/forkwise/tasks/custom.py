@@ -12,5 +12,8 @@ class CustomTask(Task):
 
     needs_answer: ClassVar[bool] = False
 
+    def has_verifier(self) -> bool:
+        return False
+
     async def verify(self, problem: Problem, response: Response) -> Verdict:
         raise UserError("The custom task has no verifier. Its responses are judged by reward.functions.")

@@ -138,6 +138,14 @@ def for_silent_term(term: str, now: Situation) -> str:
     return f"Try `forkwise grade` on a few responses, to see why '{term}' gives no score."
 
 
+def for_constant_term(term: str, now: Situation) -> str:
+    check = "Try `forkwise grade` on a good response and a bad one, to see whether it tells them apart."
+    is_verls = any(each["name"] == term and each["form"] == "verl" for each in now.setting("reward", "functions") or ())
+    if is_verls and not now.setting("reward", "prompt_in_solution"):
+        return f"{check} If it looks for the prompt in `solution_str`, set `reward.prompt_in_solution=true`."
+    return check
+
+
 def for_drift(now: Situation) -> str:
     server = (
         "a check that the `vllm.urls` serve this model, at the learner's precision" if "vllm" in now.config else None

@@ -1,6 +1,7 @@
 """The range in which each metric's running mean should stay."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -75,3 +76,17 @@ def silent_terms(lines: Sequence[Table]) -> list[Check]:
         for term in terms
         if f"reward/{term}" not in keys
     ]
+
+
+def constant_terms(lines: Sequence[Table]) -> list[Check]:
+    """Returns a check for each of the reward's terms that gave every response of the whole run the same score."""
+    steps, checks = [line for line in lines if "tokens_trained" in line], []
+    for metric in (key for line in steps[-1:] for key in line if key.startswith("reward_range/")):
+        term = metric.removeprefix("reward_range/")
+        score = steps[-1].get(f"reward/{term}")
+        figures = ((line.get(f"reward/{term}"), line.get(metric), line.get(f"missing/{term}", 0)) for line in steps)
+        if score is not None and all(each == (score, 0, 0) for each in figures):
+            name = term.replace("{", "{{").replace("}", "}}")
+            problem = f"The reward's term '{name}' has been {score:g} for every response so far, so it teaches nothing."
+            checks.append(Check(metric, operator.not_, problem, functools.partial(advice.for_constant_term, term)))
+    return checks

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from forkwise.tracking import advice
 from forkwise.tracking.advice import Situation, Table, mean_of
-from forkwise.tracking.checks import CHECKS, MOST_WITHOUT_SIGNAL, Check, silent_terms
+from forkwise.tracking.checks import CHECKS, MOST_WITHOUT_SIGNAL, Check, constant_terms, silent_terms
 from forkwise.tracking.falls import Accuracies, Fall
 
 _FEWEST_STEPS = 3
@@ -38,7 +38,7 @@ def diagnose(lines: Sequence[Table], config: Table, *, live: bool = False) -> di
     run = _Run(lines, config, live)
     found = {"accuracy": run.fall_in_training()}
     found |= {f"{each.lines[0]['dataset']}/eval_accuracy": run.fall_held_out(each) for each in run.held_out}
-    found |= {check.metric: run.out_of_range(check) for check in CHECKS}
+    found |= {check.metric: run.out_of_range(check) for check in (*CHECKS, *constant_terms(lines))}
     if not live:  # The grader warns as soon as a term gives no score.
         found |= {check.metric: run.out_of_range(check) for check in silent_terms(lines)}
     return {metric: diagnostic for metric, diagnostic in found.items() if diagnostic}

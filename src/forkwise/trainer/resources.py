@@ -65,6 +65,7 @@ def open_inputs(
         chat = load_chat(settings, config.prompt)
         for method in methods_of(config) if grades else ():
             grader = method.grader(grader, chat)
+        grader.chat = chat
         train = train and filter_overlong_prompts(train, chat, config.sampling.max_tokens)
         evals = [
             filter_overlong_prompts(each, chat, config.eval.sampling(config.sampling).max_tokens) for each in evals

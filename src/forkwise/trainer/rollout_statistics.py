@@ -20,6 +20,7 @@ def log_rollouts(draws: Sequence[Sequence[Group]], grader: Grader) -> None:
 
     distributed.work_on_every_rank(log_own)
     log_spread([main for main, *_ in draws])
+    _log_ranges([main for main, *_ in draws], grader.missing.terms)
 
 
 def log_entropy(groups: Sequence[Group]) -> None:
@@ -69,6 +70,14 @@ def _log_missing_scores(groups: Sequence[Group], grader: Grader) -> None:
     rollouts = {member for group in (*groups, *replaced) for member in group.members}
     for name, count in grader.missing.count([rollout.verdict for rollout in rollouts]).items():
         metrics.count(name, count)
+
+
+def _log_ranges(groups: Sequence[Group], terms: Sequence[str]) -> None:
+    """Logs how far apart each term's highest and lowest scores are."""
+    components = [member.verdict.components for group in groups for member in group.members]
+    for term in terms:
+        if scores := _over_ranks(score for each in components if (score := each.get(term)) is not None):
+            metrics.observe(f"reward_range/{term}", max(scores) - min(scores))
 
 
 def _log_standard_error(name: str, means: Sequence[float]) -> None:

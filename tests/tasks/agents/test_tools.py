@@ -137,3 +137,37 @@ def test_what_cannot_work_is_refused(tokenizer):
         tools(tokenizer, functions=[multiply, "examples.calculator:multiply"])
     with pytest.raises(UserError, match="Nothing can judge"):
         explorer(ToolsTask(functions=multiply), None)
+
+
+@pytest.mark.parametrize(
+    ("result", "shown", "given"),
+    [
+        ([], "[]", []),
+        ([("Bern", 1)], '[["Bern", 1]]', [("Bern", 1)]),
+        ({"lake": True}, '{"lake": true}', "{'lake': True}"),
+        (KeyError(7), "Error: KeyError: 7", "{'error': '7'}"),
+    ],
+)
+def test_a_trl_reward_gets_a_result_as_trl_gives_it_and_the_model_gets_json(tokenizer, result, shown, given):
+    def fetch():
+        """Fetches."""
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    def as_expected(completions):
+        return [messages[1]["content"] == given for messages in completions]
+
+    policy = scripted(templated(tokenizer), [call("fetch"), "Done."])
+    [root] = run(explorer(ToolsTask(functions=fetch), policy, functions=as_expected).roots(1))
+    assert (results(root), root.verdict.reward) == ([shown], 1)
+
+
+def test_a_result_that_cannot_be_printed_is_an_error(tokenizer):
+    def huge():
+        """Returns 5,000 digits."""
+        return 10**5000
+
+    playing = tools(tokenizer, call("huge"), "Done.", functions=[huge])
+    [result] = results(run(playing.root(0)))
+    assert result.startswith("Error: ValueError: Exceeds the limit")

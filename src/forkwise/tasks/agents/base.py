@@ -5,7 +5,7 @@ import contextlib
 import functools
 import math
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -17,8 +17,11 @@ from forkwise.tasks.agents.environment import Environment, Step
 from forkwise.tasks.agents.episode import Episode
 from forkwise.tasks.agents.session import Session
 from forkwise.tasks.base import Task
-from forkwise.trajectories import Message, Problem, Response, Verdict, as_messages
+from forkwise.trajectories import Message, Problem, Prompt, Response, Tokens, Verdict, as_messages, with_note
 from forkwise.user_code import Blame
+
+TurnParser = Callable[[Tokens, Tokens], Message]
+"""Makes an assistant message of a turn, given the tokens before it and its own."""
 
 
 class EpisodicTask(Task):
@@ -32,6 +35,8 @@ class EpisodicTask(Task):
     """The most environments that are open at once. Other episodes wait."""
 
     needs_answer: ClassVar[bool] = False
+    acts_when_cut_off: ClassVar[bool] = False
+    """Whether a turn that the episode's token limit cuts off still reaches the environment."""
 
     @abstractmethod
     def new_environment(self) -> Environment: ...
@@ -39,6 +44,18 @@ class EpisodicTask(Task):
     def action_in(self, message: Message) -> Any:
         """Returns the action in a model's turn, which is passed to `Environment.step`."""
         return message["content"]
+
+    def turn_parser(self, tokenizer: Any, tools: Sequence[Message]) -> TurnParser | None:
+        """Returns a parser to use in place of forkwise's own, if the task has one."""
+        return None
+
+    def with_opening(self, prompt: Prompt, opening: str) -> Prompt:
+        """Returns the prompt with an environment's first observation."""
+        return with_note(prompt, opening)
+
+    def trl_arguments(self, problem: Problem, episode: Episode) -> dict[str, Any]:
+        """Returns what a TRL reward gets for this episode, by keyword, besides or in place of the usual values."""
+        return {}
 
     def turns_in(self, solution: str) -> list[str]:
         """Splits an episode that is written out as text into turns: one for each line that is not blank."""

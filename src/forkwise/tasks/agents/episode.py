@@ -1,9 +1,10 @@
 """A response of several turns."""
 
-from dataclasses import dataclass
+import weakref
+from dataclasses import dataclass, field
 from typing import Any
 
-from forkwise.tasks.agents.environment import Step
+from forkwise.tasks.agents.environment import Environment, Step
 from forkwise.trajectories import Message, Response, as_messages
 
 
@@ -38,6 +39,17 @@ class Episode(Response):
     """The first observation."""
     turns: tuple[Turn, ...] = ()
     replayable: bool = True
+    played_in: weakref.ref[Environment] | None = field(default=None, compare=False, repr=False)
+    """It is weak, since an episode is kept for long after its group is graded, and an environment may be large."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves the environment out of a pickle. An episode is graded by the process that played it."""
+        return vars(self) | {"played_in": None}
+
+    @property
+    def environment(self) -> Environment | None:
+        """The environment as the episode left it, for rewards that read its state. It lasts as long as the explorer."""
+        return self.played_in() if self.played_in else None
 
     @property
     def reasoning(self) -> str:

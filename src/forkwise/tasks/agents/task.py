@@ -10,6 +10,8 @@ from forkwise.references import name_of
 from forkwise.settings import Function, Keywords
 from forkwise.tasks.agents.base import EpisodicTask
 from forkwise.tasks.agents.environment import Environment
+from forkwise.tasks.agents.episode import Episode
+from forkwise.trajectories import Problem
 
 
 class AgentTask(EpisodicTask):
@@ -24,7 +26,10 @@ class AgentTask(EpisodicTask):
     def _refuse_what_cannot_be_made(self) -> Self:
         make: Any = self.environment
         if isinstance(make, type) and not issubclass(make, Environment):
-            raise ValueError(f"{name_of(make)} must be a subclass of forkwise.Environment")
+            raise ValueError(
+                f"{name_of(make)} must be a subclass of forkwise.Environment. "
+                "If it was written for TRL, choose the task trl, and set task.environment_factory"
+            )
         if inspect.isabstract(make):
             raise ValueError(f"{name_of(make)} needs {' and '.join(sorted(make.__abstractmethods__))}")
         try:
@@ -38,3 +43,6 @@ class AgentTask(EpisodicTask):
         if not isinstance(made, Environment):
             raise UserError(f"{name_of(self.environment)} returned {made!r:.80}, not a forkwise.Environment.")
         return made
+
+    def trl_arguments(self, problem: Problem, episode: Episode) -> dict[str, Any]:
+        return {"environments": problem.columns.get("environments", episode.environment)}

@@ -3,8 +3,8 @@
 import functools
 import inspect
 import json
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -15,8 +15,21 @@ from forkwise.scheduling import call_blocking
 from forkwise.settings import Function, one_or_many
 from forkwise.tasks.agents.base import EpisodicTask
 from forkwise.tasks.agents.environment import Environment, Step
+from forkwise.tasks.agents.episode import Episode
 from forkwise.tasks.custom import CustomTask
 from forkwise.trajectories import TOOLS, Message, Problem, as_messages
+
+
+@dataclass(frozen=True)
+class ToolStep(Step):
+    """The results of a turn's calls. The observation has a message for each, with the text that the model sees."""
+
+    trl_contents: tuple[Any, ...] = field(default=(), compare=False)
+    """Each of those messages' content, as TRL gives it to a reward."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves those out of a pickle, since a tool's list may hold anything."""
+        return vars(self) | {"trl_contents": ()}
 
 
 @dataclass
@@ -26,53 +39,114 @@ class Toolbox(Environment):
     tools: Mapping[str, Callable[..., Any]]
     replayable = False
 
-    def reset(self, problem: Problem) -> None:
+    def reset(self, problem: Problem) -> Any:
         pass
 
     async def step(self, action: list[dict[str, Any]]) -> Step:
-        results = [
-            {
-                "role": "tool",
-                "tool_call_id": call["id"],
-                "name": call["function"]["name"],
-                "content": await self._result(call["function"]["name"], call["function"]["arguments"]),
-            }
-            for call in action
-        ]
-        return Step(results) if results else Step(done=True)
+        messages, contents = [], []
+        for call in action:
+            name, ids = call["function"]["name"], {"tool_call_id": call["id"]} if "id" in call else {}
+            result = await self._result(name, call["function"]["arguments"])
+            messages.append({"role": "tool", **ids, "name": name, "content": self.shown(name, result)})
+            contents.append(trl_content(result))
+        return ToolStep(messages, trl_contents=tuple(contents)) if action else Step(done=True)
 
-    def snapshot(self) -> tuple[()]:
+    def shown(self, name: str, result: Any) -> str:
+        """Returns the text that the model reads for a call's result."""
+        if name not in self.tools:
+            return f"Error: there is no tool '{name}'. {suggest(name, self.tools)}"
+        return _as_json(result)
+
+    def snapshot(self) -> Any:
         """All of the state is in the transcript, so a fork repeats no call."""
         return ()
 
     def restore(self, snapshot: Any) -> None:
         pass
 
-    async def _result(self, name: str, arguments: Mapping[str, Any]) -> str:
+    async def _result(self, name: str, arguments: Mapping[str, Any]) -> Any:
+        """Returns what the tool returns or raises. The model chose its arguments, so an error is a result too."""
         if name not in self.tools:
-            return f"Error: there is no tool '{name}'. {suggest(name, self.tools)}"
+            return ValueError(f"Tool {name} not found.")
 
         def start() -> Any:
             try:
                 return self.tools[name](**arguments)
-            except SystemExit as error:  # `call_blocking` would let it end the job.
-                return _as_result(error)
+            except (Exception, SystemExit) as error:  # `call_blocking` would let an exit end the job.
+                return error
 
         try:
             result = await call_blocking(start)
-            if inspect.isawaitable(result):
-                result = await result
-            return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+            return await result if inspect.isawaitable(result) else result
         except (Exception, SystemExit) as error:
-            return _as_result(error)
+            return error
 
 
-def _as_result(error: BaseException) -> str:
-    """The model chose a tool's arguments, so it gets the error as the tool's result."""
-    return f"Error: {type(error).__name__}: {error}"
+def _as_json(result: Any) -> str:
+    if isinstance(result, BaseException):
+        return f"Error: {type(result).__name__}: {result}"
+    try:
+        return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+    except Exception as error:
+        return _as_json(error)
 
 
-class ToolsTask(EpisodicTask, CustomTask):
+def trl_content(result: Any) -> str | list[Any]:
+    """Returns a result as TRL's tool messages hold it: a list as it is, and anything else as Python prints it."""
+    try:
+        text = str({"error": str(result)} if isinstance(result, BaseException) else result)
+    except Exception as error:  # Such as for an integer with thousands of digits.
+        return trl_content(error)
+    return result if isinstance(result, list) else text
+
+
+def trl_messages(episode: Episode) -> list[Message]:
+    """Returns the episode's messages, with the results of its tools as TRL's rewards expect them."""
+    messages = []
+    for turn in episode.turns:
+        observed = turn.observed
+        if isinstance(turn.step, ToolStep) and turn.step.trl_contents:
+            pairs = zip(observed, turn.step.trl_contents, strict=True)
+            observed = [message | {"content": content} for message, content in pairs]
+        messages += [turn.message, *observed]
+    return messages
+
+
+def schemas_of(functions: Iterable[Callable[..., Any]]) -> dict[str, dict[str, Any]]:
+    """Returns each tool's JSON schema, by the tool's name."""
+    from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
+
+    schemas = {}
+    for function in functions:
+        try:
+            schema = get_json_schema(function)
+        except (DocstringParsingException, TypeHintParsingException, NameError, TypeError, ValueError) as error:
+            raise UserError(f"{name_of(function)} can't be a tool. {error}") from error
+        if (name := schema["function"]["name"]) in schemas:
+            raise UserError(f"Two tools are named '{name}'.")
+        schemas[name] = schema
+    return schemas
+
+
+def with_tools(problem: Problem, schemas: Mapping[str, dict[str, Any]]) -> Problem:
+    first, *rest = as_messages(problem.prompt)
+    return replace(problem, prompt=[first | {TOOLS: list(schemas.values())}, *rest])
+
+
+class ToolCallingTask(EpisodicTask):
+    """A task whose actions are tool calls."""
+
+    def action_in(self, message: Message) -> Any:
+        return message.get("tool_calls") or []
+
+    def turns_in(self, solution: str) -> list[str]:
+        return [solution]
+
+    def trl_arguments(self, problem: Problem, episode: Episode) -> dict[str, Any]:
+        return {"completions": trl_messages(episode)}
+
+
+class ToolsTask(ToolCallingTask, CustomTask):
     """Lets the model call functions of yours. It has no verifier: `[reward]` grades the transcript."""
 
     functions: Annotated[tuple[Function, ...], one_or_many()] = Field(min_length=1)
@@ -81,27 +155,9 @@ class ToolsTask(EpisodicTask, CustomTask):
     def new_environment(self) -> Environment:
         return Toolbox(dict(zip(self._schemas, self.functions, strict=True)))
 
-    def action_in(self, message: Message) -> Any:
-        return message.get("tool_calls", [])
-
-    def turns_in(self, solution: str) -> list[str]:
-        return [solution]
-
     def prepare(self, problem: Problem) -> Problem:
-        first, *rest = as_messages(problem.prompt)
-        return replace(problem, prompt=[first | {TOOLS: list(self._schemas.values())}, *rest])
+        return with_tools(problem, self._schemas)
 
     @functools.cached_property
     def _schemas(self) -> dict[str, dict[str, Any]]:
-        from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
-
-        schemas = {}
-        for function in self.functions:
-            try:
-                schema = get_json_schema(function)
-            except (DocstringParsingException, TypeHintParsingException, NameError, TypeError, ValueError) as error:
-                raise UserError(f"{name_of(function)} can't be a tool. {error}") from error
-            if (name := schema["function"]["name"]) in schemas:
-                raise UserError(f"Two tools are named '{name}'.")
-            schemas[name] = schema
-        return schemas
+        return schemas_of(self.functions)

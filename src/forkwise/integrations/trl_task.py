@@ -1,0 +1,129 @@
+"""The task for a job that gives TRL's GRPOTrainer `tools` or an `environment_factory`."""
+
+import copy
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import NonNegativeInt, PositiveInt, model_validator
+
+from forkwise.errors import UserError, require_extra, suggest
+from forkwise.integrations.trl_environment import Pool, TrlEnvironment, tools_of
+from forkwise.reward_values import as_reward
+from forkwise.rewards.parsing import parse_completion
+from forkwise.settings import Function, one_or_many
+from forkwise.tasks.agents.base import TurnParser
+from forkwise.tasks.agents.episode import Episode
+from forkwise.tasks.agents.tools import ToolCallingTask, schemas_of, trl_messages, with_tools
+from forkwise.tasks.base import Split
+from forkwise.trajectories import TOOLS, Message, Problem, Prompt, Response, Verdict, as_messages
+from forkwise.user_code import Blame
+
+_PLACEHOLDER_ROWS = 1024
+
+
+class TrlTask(ToolCallingTask):
+    """Runs tools and environments that were written for TRL. An environment's `get_reward` is the verifier."""
+
+    tools: Annotated[tuple[Function, ...], one_or_many()] = ()
+    """TRL's `tools`, each as `file.py:name`."""
+    environment_factory: dict[str, Function] | Function | None = None
+    """TRL's `environment_factory`, as `file.py:name`, or a table of them by a row's `environment` column."""
+    max_tool_calling_iterations: NonNegativeInt | None = None
+    """The most turns whose calls are run. The model then has one more turn."""
+    replay: bool = True
+    """Whether a fork may repeat its root's calls on another environment. Turn it off if they have side effects."""
+    max_turns: PositiveInt = 10_000
+    """The most turns of the model in an episode. TRL has no such limit."""
+
+    needs_prompt: ClassVar[bool] = False
+    acts_when_cut_off: ClassVar[bool] = True
+
+    @model_validator(mode="after")
+    def _refuse_an_empty_task(self) -> Self:
+        if not self.tools and not self.environment_factory:
+            raise ValueError("the task trl needs tools or an environment_factory")
+        return self
+
+    def check(self) -> None:
+        require_extra("The task trl", "trl")
+
+    def has_verifier(self) -> bool:
+        return any(hasattr(pool.probe, "get_reward") for pool in self._pools.values())
+
+    def generate(self, split: Split) -> Sequence[Mapping[str, Any]] | None:
+        """With no data, the environment's `reset` writes each prompt."""
+        if split == "train" and callable(self.environment_factory):
+            return [{"prompt": as_messages("")}] * _PLACEHOLDER_ROWS
+        return None
+
+    def prepare(self, problem: Problem) -> Problem:
+        if not problem.prompt and not self.environment_factory:
+            raise ValueError("it has no prompt")
+        name = None
+        if isinstance(names := self.environment_factory, dict):
+            name = problem.columns.get("environment")
+            if not isinstance(name, str) or name not in names:
+                raise UserError(
+                    f"{problem.origin} has environment={name!r:.60}, which is no key of task.environment_factory. "
+                    + suggest(str(name), names)
+                )
+        return with_tools(problem, self._schemas[name])
+
+    def new_environment(self) -> TrlEnvironment:
+        tools = {tool.__name__: tool for tool in self.tools}
+        return TrlEnvironment(tools, self._pools, self.max_tool_calling_iterations, self.replay)
+
+    def with_opening(self, prompt: Prompt, opening: str) -> Prompt:
+        *earlier, last = as_messages(prompt)
+        return [*earlier, last | {"content": last["content"] + opening}]
+
+    def turn_parser(self, tokenizer: Any, tools: Sequence[Message]) -> TurnParser | None:
+        from trl.chat_template_utils import add_response_schema
+
+        if tools and not tokenizer.response_template:
+            try:
+                tokenizer = add_response_schema(copy.copy(tokenizer))
+            except ValueError:  # TRL doesn't know this chat template, and would stop. Our own parser may read it.
+                return None
+        return functools.partial(parse_completion, tokenizer, tools=tools)
+
+    def trl_arguments(self, problem: Problem, episode: Episode) -> dict[str, Any]:
+        prompt = as_messages(self.with_opening(problem.prompt, episode.opening))
+        # TRL drops the results that the model had no room to read.
+        backwards = itertools.dropwhile(lambda message: message["role"] == "tool", reversed(trl_messages(episode)))
+        return {
+            "prompts": [{key: value for key, value in message.items() if key != TOOLS} for message in prompt],
+            "completions": list(backwards)[::-1],
+            **({"environments": _instance(episode)} if self.environment_factory else {}),
+        }
+
+    async def verify(self, problem: Problem, response: Response) -> Verdict:
+        if not isinstance(response, Episode):
+            raise UserError("get_reward grades an environment that was played, not text. Try it with `forkwise eval`.")
+        if not hasattr(instance := _instance(response), "get_reward"):
+            return Verdict(correct=False, reward=0.0)  # Only another of the job's environments has one.
+        blame = Blame(f"{type(instance).__name__}.get_reward", problem, (response.text,))
+        reward = as_reward(await blame.call(instance.get_reward), blame)
+        return Verdict((reward or 0) >= 1, reward)
+
+    def close(self) -> None:
+        super().close()
+        vars(self).pop("_pools", None)
+
+    @functools.cached_property
+    def _pools(self) -> dict[str | None, Pool]:
+        factories = self.environment_factory or {}
+        if callable(factories):
+            return {None: Pool(factories)}
+        return {name: Pool(factory) for name, factory in factories.items()}
+
+    @functools.cached_property
+    def _schemas(self) -> dict[str | None, dict[str, Message]]:
+        methods = {name: [*tools_of(pool.probe).values()] for name, pool in self._pools.items()} or {None: []}
+        return {name: schemas_of([*self.tools, *own]) for name, own in methods.items()}
+
+
+def _instance(episode: Episode) -> Any:
+    return episode.environment.instance if isinstance(episode.environment, TrlEnvironment) else None

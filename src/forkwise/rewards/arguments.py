@@ -1,0 +1,96 @@
+"""The arguments that TRL and verl give a reward function, made from a problem and its responses."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from forkwise.data.cells import value_at
+from forkwise.rewards.parsing import parse_completion
+from forkwise.settings import Settings, added
+from forkwise.tasks.agents.base import EpisodicTask
+from forkwise.tasks.agents.episode import Episode
+from forkwise.tasks.base import Task
+from forkwise.trajectories import Message, Problem, Prompt, Response, Tokens, as_messages
+
+
+class ArgumentSettings(Settings):
+    parse_completions: bool = added(False)
+    """For TRL's functions: moves reasoning and tool calls out of `content`, by the tokenizer's `response_template`."""
+    full_extra_info: bool = added(False)
+    """For verl's functions: stores verl's own keys, such as `num_turns`, in `extra_info`, so that `get` finds them."""
+    prompt_in_solution: bool = added(False)
+    """For verl's functions: `solution_str` starts with the prompt and keeps special tokens, as TinyZero's expect."""
+
+
+class Chat(Protocol):
+    """What rewards need of a `ChatFormat`."""
+
+    @property
+    def tokenizer(self) -> Any: ...
+
+    def encode(self, prompt: Prompt) -> Tokens: ...
+
+
+@dataclass(frozen=True)
+class Arguments:
+    settings: ArgumentSettings = ArgumentSettings()  # noqa: RUF009
+    task: Task | None = None
+    chat: Chat | None = None
+    """None where responses are only text, as in `forkwise grade`."""
+
+    def for_trl(self, problem: Problem, responses: Sequence[Response]) -> dict[str, list[Any]]:
+        rows = [self._trl_row(problem, response) for response in responses]
+        return {name: [row[name] for row in rows] for name in rows[0]}
+
+    def for_verl(self, problem: Problem, response: Response) -> dict[str, Any]:
+        as_written = value_at(problem.columns, "reward_model.ground_truth")
+        return {
+            "data_source": value_at(problem.columns, "data_source") or "",
+            "solution_str": self._solution(problem.prompt, response),
+            "ground_truth": problem.answer if as_written is None else as_written,
+            "extra_info": self._extra_info(value_at(problem.columns, "extra_info") or {}, response),
+        }
+
+    def for_verl_batch(self, problem: Problem, responses: Sequence[Response]) -> dict[str, list[Any]]:
+        rows = [self.for_verl(problem, response) for response in responses]
+        return {f"{name}s": [row[name] for row in rows] for name in rows[0]}
+
+    def _trl_row(self, problem: Problem, response: Response) -> dict[str, Any]:
+        row = {name: value for name, value in problem.columns.items() if name not in ("prompt", "completion")}
+        row |= {"prompts": problem.prompt, "completion_ids": list(response.tokens)}
+        if isinstance(response, Episode) and isinstance(self.task, EpisodicTask):
+            return row | {"completions": response.messages} | self.task.trl_arguments(problem, response)
+        return row | {"completions": self._completion(problem.prompt, response)}
+
+    def _completion(self, prompt: Prompt, response: Response) -> str | list[Message]:
+        if isinstance(prompt, str):
+            return response.text
+        if self.settings.parse_completions and self.chat and self.chat.tokenizer.response_template:
+            return [parse_completion(self.chat.tokenizer, self.chat.encode(prompt), response.tokens)]
+        return response.messages
+
+    def _solution(self, prompt: Prompt, response: Response) -> str:
+        if not self.settings.prompt_in_solution:
+            return response.text
+        if self.chat is None:
+            return "\n\n".join(message["content"] for message in as_messages(prompt)) + response.text
+        return self.chat.tokenizer.decode([*self.chat.encode(prompt), *response.tokens])
+
+    def _extra_info(self, own: Any, response: Response) -> Any:
+        if not isinstance(own, Mapping):
+            return own
+        # verl counts the prompt, each reply and each observation as a turn.
+        turns = 2 * len(response.turns) if isinstance(response, Episode) else 2
+        verls = {"num_turns": turns, "rollout_reward_scores": {}, "turn_scores": [], "tool_rewards": []}
+        return {**own, **verls} if self.settings.full_extra_info else _WithDefaults(own, verls)
+
+
+class _WithDefaults(dict[str, Any]):
+    """Only indexing finds a default, where a plain dictionary would raise. So no working function's score changes."""
+
+    def __init__(self, own: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+        super().__init__(own)
+        self._defaults = defaults
+
+    def __missing__(self, key: str) -> Any:
+        return self._defaults[key]
