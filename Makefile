@@ -27,6 +27,7 @@ lint: .venv/installed-dev
 
 docs: .venv/installed
 	$(BIN)/python tools/settings_page.py > docs/settings.md
+	$(BIN)/python tools/moving_page.py
 
 .venv-vllm/installed: tests/samplers/vllm/install_server.sh
 	PYTHON=$(PYTHON) sh $< .venv-vllm

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tools import settings_page
+from tools import moving_page, settings_page
 
 ROOT = Path(__file__).parents[1]
 
@@ -15,6 +15,10 @@ def anchors(page):
 
 def test_the_settings_page_is_that_of_the_config():
     assert (ROOT / "docs/settings.md").read_text() == settings_page.page(), "run `make docs`"
+
+
+def test_the_table_of_trls_and_verls_names_is_the_converters():
+    assert moving_page.PAGE.read_text() == moving_page.page(), "run `make docs`"
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)

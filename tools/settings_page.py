@@ -5,6 +5,7 @@ import json
 from collections.abc import Container, Iterator
 from typing import Any, get_args
 
+from pydantic import Tag
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
@@ -58,27 +59,40 @@ def describe(table: type[Settings], path: str, seen: dict[Any, str], skip: Conta
         if inner := table_in(field):
             identity = inner.base if isinstance(inner, OneOf) else inner
             if seen.setdefault(identity, own_path) == own_path:
-                nested.append((inner, own_path))
+                nested.append((inner, own_path, field))
             meaning += f" See [`{seen[identity]}`](#{seen[identity].replace('.', '')})."
         rows.append(f"| `{key}` | {default_of(field)} | {meaning.strip()} |")
     if rows:
         yield "\n".join(["| Key | Default | Meaning |", "|---|---|---|", *rows]) + "\n"
-    for inner, own_path in nested:
+    for inner, own_path, field in nested:
         yield f"## `{own_path}`\n"
-        yield from choice(inner, own_path, seen) if isinstance(inner, OneOf) else describe(inner, own_path, seen)
+        if isinstance(inner, OneOf):
+            yield from choice(
+                {f'`{own_path}.kind = "{name}"`': kind for name, kind in inner.kinds.items()}, own_path, seen
+            )
+        elif kinds := tagged(field):
+            yield from choice(kinds, own_path, seen)
+        else:
+            yield from describe(inner, own_path, seen)
 
 
-def choice(part: OneOf, path: str, seen: dict[Any, str]) -> Iterator[str]:
+def tagged(field: FieldInfo) -> dict[str, type[Settings]]:
+    """Returns the tables of a union, by the tag of each."""
+    pairs = (arguments for each in within(field.annotation) if len(arguments := get_args(each)) == 2)
+    return {tag.tag.capitalize(): kind for kind, tag in pairs if isinstance(tag, Tag)}
+
+
+def choice(kinds: dict[str, type[Settings]], path: str, seen: dict[Any, str]) -> Iterator[str]:
     """Yields the Markdown for the keys that all kinds of a part share, then for each kind's own keys."""
-    first, *others = part.kinds.values()
+    first, *others = kinds.values()
     shared = frozenset(
         key
         for key, field in first.model_fields.items()
         if all(repr(other.model_fields.get(key)) == repr(field) for other in others)
     )
     yield from describe(first, path, seen, frozenset(first.model_fields) - shared)
-    for name, kind in part.kinds.items():
-        yield f'### `{path}.kind = "{name}"`\n'
+    for heading, kind in kinds.items():
+        yield f"### {heading}\n"
         if kind.__doc__:
             yield one_line(inspect.cleandoc(kind.__doc__).split("\n\n")[0]) + "\n"
         yield from describe(kind, path, seen, shared)

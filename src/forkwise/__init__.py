@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from forkwise.credit.base import Credit
     from forkwise.errors import UserError
+    from forkwise.jobs.convert import convert
     from forkwise.jobs.evaluate import evaluate
     from forkwise.jobs.select import select
     from forkwise.jobs.train import train
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "credit.base": ("Credit",),
     "errors": ("UserError",),
+    "jobs.convert": ("convert",),
     "jobs.evaluate": ("evaluate",),
     "jobs.select": ("select",),
     "jobs.train": ("train",),
@@ -69,6 +71,7 @@ __all__ = [
     "Task",
     "UserError",
     "Verdict",
+    "convert",
     "evaluate",
     "load_policy",
     "select",

@@ -1,8 +1,8 @@
 import pytest
+from forkwise.config.trl_names import TRL_NAMES
 
 from forkwise import UserError
 from forkwise.config.merging import parse_assignments
-from forkwise.config.trl_names import TRL_NAMES
 from forkwise.methods.registry import load_config
 from forkwise.trainer.folder import RunFolder
 

@@ -1,4 +1,4 @@
-"""TRL's GRPOTrainer and a job with the corresponding settings get the same gradient in every update.
+"""TRL's GRPOTrainer and its converted job get the same gradient in every update.
 
 Both run their own training loop. forkwise gets made-up responses, and TRL gets the same ones. They sample twice, so the
 second time the policy has left the reference. After each update TRL takes forkwise's weights, since AdamW turns the
@@ -75,39 +75,6 @@ def config_for(folder, **changes):
     )
 
 
-def settings_like(config, model, reward_funcs, train_dataset):
-    """Follows the tables in docs/moving.md."""
-    weighted = zip(reward_funcs, config.reward_weights, strict=True)
-    return {
-        "model": model,
-        "model.dtype": "float32",
-        "method": "gspo" if config.importance_sampling_level == "sequence" else "grpo",
-        "data": train_dataset,
-        "reward.functions": [{"function": function, "weight": weight} for function, weight in weighted],
-        "reward.correct": "mean_id",
-        "steps": ROUNDS,
-        "problems_per_step": len(ROWS),
-        "rollout.group_size": config.num_generations,
-        "sampling": {"max_tokens": config.max_completion_length, "temperature": config.temperature},
-        "length.mask_truncated": config.mask_truncated_completions,
-        "credit.normalize": {"group": True, "batch": "batch", "none": False}[config.scale_rewards],
-        "credit.std_epsilon": 1e-4,
-        "loss.average": {"dapo": "token", "grpo": "response", "dr_grpo": "constant"}[config.loss_type],
-        "loss.count_masked": True,
-        "loss.clip_low": config.epsilon,
-        "loss.clip_high": config.epsilon_high or config.epsilon,
-        "loss.dual_clip": config.delta,
-        "loss.kl": config.beta,
-        "loss.kl_bias_correction": config.use_bias_correction_kl,
-        "loss.importance_mode": config.vllm_importance_sampling_mode,
-        "loss.importance_cap": config.vllm_importance_sampling_clip_max,
-        "optim.lr": config.learning_rate,
-        "optim.weight_decay": config.weight_decay,
-        "optim.max_grad_norm": config.max_grad_norm,
-        "optim.passes": config.num_iterations,
-    }
-
-
 def train_forkwise(config, inputs, out, overrides):
     """Returns each update's gradient and new weights, and each prompt's completions in the order of their steps."""
     gradients, states, completions, step = [], [], defaultdict(deque), Weights.step
@@ -132,7 +99,7 @@ def train_forkwise(config, inputs, out, overrides):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(forkwise.Policy, "generate", generate)
         patch.setattr(Weights, "step", recorded_step)
-        forkwise.train(**settings_like(config, **inputs) | {"out": out} | overrides)
+        forkwise.train(**forkwise.convert(config, **inputs).settings | {"out": out} | overrides)
     return gradients, states, completions
 
 

@@ -12,11 +12,25 @@ import typer
 
 from forkwise import terminal
 from forkwise.allocator import allow_tuning
-from forkwise.cli import baselines, direction, doctor, eval, export, forks, grade, preview, report, select, train
+from forkwise.cli import (
+    baselines,
+    convert,
+    direction,
+    doctor,
+    eval,
+    export,
+    forks,
+    grade,
+    preview,
+    report,
+    select,
+    train,
+)
 from forkwise.errors import UserError
 
 _COMMANDS = {
     "train": train,
+    "convert": convert,
     "preview": preview,
     "grade": grade,
     "eval": eval,

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from forkwise.config.foreign_names import TRL_NAMES
 from forkwise.config.schema import Config, is_table
-from forkwise.config.trl_names import TRL_NAMES
 from forkwise.errors import UserError, suggest
 from forkwise.settings import UnknownKey
 

@@ -68,7 +68,8 @@ def load_train_and_eval(
     if not data.train and not evals and (generated := _generate(task, "eval")):
         evals.append(generated)
     if train:
-        _warn_of_overlap(train, evals[: -1 if data.held_out else None])
+        if task.needs_prompt:  # Otherwise an environment's first observation tells problems apart.
+            _warn_of_overlap(train, evals[: -1 if data.held_out else None])
         train = _set_with_instructions(train, task, system_prompt)
     return train, [_set_with_instructions(problems, task, system_prompt) for problems in evals]
 

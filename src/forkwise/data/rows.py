@@ -38,6 +38,7 @@ class RowReader:
             table.getter(self.columns.get(role)) for role in ("prompt", "answer", "solution")
         )
         self._template = PromptTemplate(data.prompt_template) if data.prompt_template else None
+        self._as_messages = data.as_messages
         self._story = find_story(table, question) if question else None
         self._has_picture = picture_check(table, data) if needs_prompt else None
         self._last_assistant = data.last_assistant or ("prefill" if self._has_one_prefill() else None)
@@ -75,7 +76,9 @@ class RowReader:
         prompt, answer, solution = self._prompt(values, origin), self._get_answer(values), self._get_solution(values)
         if solution is not None and not isinstance(solution, str):
             solution = _solution_in(solution, answer)
-        problem = Problem(prompt, answer, solution, values, origin, self._source)
+        problem = Problem(
+            as_messages(prompt) if self._as_messages else prompt, answer, solution, values, origin, self._source
+        )
         return problem if isinstance(prompt, str) else self._without_response(problem)
 
     def _prompt(self, values: Values, origin: str) -> Prompt:

@@ -1,7 +1,7 @@
 """Adds up the memory of a job's models on one rank, for each phase of a step."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -22,6 +22,8 @@ class Job:
     memory: MemorySettings
     device: Device
     ranks: int = 1
+    besides: Parts = field(default_factory=dict)
+    """What else stays on the device, such as a reward model."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ class Estimator:
         }
         for sampler in samplers.values():
             sampler.check_cache()
-        held = {"the process": device.baseline} | _held(job, sizes)
+        held = {"the process": device.baseline} | _held(job, sizes) | job.besides
         caches = {
             name: {"KV cache": each.least_cache() if each.is_elastic else each.cache()}
             | {"packed linears": each.packed_linears()}

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from forkwise.errors import UserError
+from forkwise.integrations.content import as_text
 from forkwise.references import name_of
 from forkwise.tasks.agents.environment import Step
 from forkwise.tasks.agents.tools import Toolbox, trl_content
@@ -63,7 +64,7 @@ class TrlEnvironment(Toolbox):
         self.tools = {**self.tools, **tools_of(self.instance)}
         with Blame(f"{type(self.instance).__name__}.reset", problem).for_errors():
             opening = self.instance.reset(**row)
-        return _as_text(opening) if isinstance(opening, list) else opening
+        return as_text(opening) if isinstance(opening, list) else opening
 
     async def step(self, action: list[dict[str, Any]]) -> Step:
         if self.iterations == self.max_iterations:
@@ -72,8 +73,7 @@ class TrlEnvironment(Toolbox):
         return await super().step(sorted(action, key=self._is_async))  # TRL's order.
 
     def shown(self, name: str, result: Any) -> str:
-        content = trl_content(result)
-        return content if isinstance(content, str) else _as_text(content)
+        return as_text(trl_content(result))
 
     def snapshot(self) -> int | None:
         """An instance may hold anything, such as a connection, so a fork replays its root's calls on another."""
@@ -84,13 +84,3 @@ class TrlEnvironment(Toolbox):
 
     def _is_async(self, call: dict[str, Any]) -> bool:
         return inspect.iscoroutinefunction(self.tools.get(call["function"]["name"]))
-
-
-def _as_text(items: list[Any]) -> str:
-    """Joins content blocks. Any other list is shown as Python prints it."""
-    kinds = [item.get("type") if isinstance(item, dict) else None for item in items]
-    if any(kind == "image" and "image" in item for kind, item in zip(kinds, items, strict=True)):
-        raise UserError("A tool or an environment returned an image, and episodes can only hold text.")
-    if items and all(kind == "text" and "text" in item for kind, item in zip(kinds, items, strict=True)):
-        return "".join(str(item["text"]) for item in items)
-    return str(items)

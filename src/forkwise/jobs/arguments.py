@@ -21,5 +21,5 @@ TokenizerArgument: TypeAlias = Union[PathLike, "PreTrainedTokenizerBase"]
 TaskArgument: TypeAlias = str | Table | Task
 _Source: TypeAlias = Union[PathLike, Sequence[Mapping[str, Any]], "Dataset", "DatasetDict"]
 DataArgument: TypeAlias = _Source | Sequence[_Source] | Table
-_Reward: TypeAlias = str | Callable[..., Any] | Reward | Table
+_Reward: TypeAlias = str | Callable[..., Any] | Reward | Table | PathLike
 RewardArgument: TypeAlias = _Reward | Sequence[_Reward]

@@ -9,10 +9,13 @@ from forkwise import distributed
 from forkwise.config.merging import Recipe
 from forkwise.config.schema import Config
 from forkwise.footprint.advice import Advice, advise
-from forkwise.footprint.device import find_device
+from forkwise.footprint.device import Device, find_device
 from forkwise.footprint.estimate import Estimate, Estimator, Job
+from forkwise.footprint.workload import Parts
 from forkwise.jobs.outputs import would_claim
 from forkwise.jobs.train import configure, folder_choice, input_checks
+from forkwise.models.classifier import count_parameters
+from forkwise.rewards.reward_model import RewardModel
 from forkwise.rewards.signatures import check_signature
 from forkwise.rollouts.episode_format import EpisodeFormat
 from forkwise.samplers.vllm.served_weights import check_servable
@@ -83,7 +86,8 @@ def _summarize(config: Config, outline: Outline, ranks: int) -> DryRun:
     if config.vllm:
         check_servable(estimator.size_of(main.model, device).skeleton)
         vllm_command = server_requirements(config, main.model, outline.inputs.chat).command(config.vllm.urls[0])
-    job = Job(workloads, config.memory, device.remeasured(), ranks)  # With the models' code, which a run imports too.
+    # The device is measured again with the models' code, which a run imports too.
+    job = Job(workloads, config.memory, device.remeasured(), ranks, _reward_models(config, device))
     return DryRun(
         settings=stored(config),
         folder=folder.path,
@@ -100,10 +104,22 @@ def _summarize(config: Config, outline: Outline, ranks: int) -> DryRun:
     )
 
 
+def _reward_models(config: Config, device: Device) -> Parts:
+    """Returns the weights of each reward model that shares the policy's device."""
+    models = {
+        each.name: each.model_settings(config.model) for each in config.reward.scorers if isinstance(each, RewardModel)
+    }
+    return {
+        f"{name}: weights": count_parameters(model) * device.dtype_of(model).itemsize
+        for name, model in models.items()
+        if model.device.partition(":")[0] in ("auto", device.type)
+    }
+
+
 def _check_first_calls(config: Config, inputs: JobInputs) -> None:
     """Makes the checks that a run leaves until its first rollout."""
     for problem in (each.problems[0] for each in (inputs.train, *inputs.evals) if each):
-        for reward in config.reward.functions:
+        for reward in config.reward.as_rewards():
             check_signature(reward, problem, config.task)
         if isinstance(config.task, EpisodicTask):
             EpisodeFormat(inputs.chat, as_messages(problem.prompt), config.task).check_calls_can_be_read()

@@ -38,6 +38,9 @@ def grade(settings: Mapping[str, Any], response_column: str) -> list[Graded]:
     if config.out and any(Path(config.out).resolve() == Path(table.source).resolve() for table in files):
         raise UserError(f"--out would overwrite the data in {config.out}.")
     with opened(config.task):
+        for scorer in config.reward.scorers:
+            scorer.check()
+            scorer.start(config.model, config.prompt)
         graded = [each for table in files for each in run(_grade_file(table, response_column, grader, config))]
     if config.out:
         lines = (json_line({"origin": each.origin, **asdict(each.verdict)}) for each in graded)

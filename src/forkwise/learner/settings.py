@@ -19,6 +19,8 @@ class OptimSettings(Settings):
     """The warm-up as a fraction of the run's steps, rounded up, in place of `warmup_steps`."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the learning rate decays towards 0 after the warm-up."""
+    min_lr_ratio: float = added(0.0, ge=0, le=1)
+    """Makes the schedule decay towards this fraction of `lr`, in place of 0."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     """AdamW's betas."""
     weight_decay: NonNegativeFloat = 0.0
@@ -39,7 +41,7 @@ class OptimSettings(Settings):
             return self.lr * step / warmup
         done = (step - 1 - warmup) / (steps - warmup)
         factors = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-        return self.lr * factors[self.schedule]
+        return self.lr * (self.min_lr_ratio + (1 - self.min_lr_ratio) * factors[self.schedule])
 
     @model_validator(mode="after")
     def _check_warmup(self) -> Self:

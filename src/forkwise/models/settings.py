@@ -12,8 +12,12 @@ def _object_name(loaded: Any) -> str:
     return (getattr(loaded, "name_or_path", "") or type(loaded).__name__) + AS_OBJECT
 
 
-def _tokenizer_name(tokenizer: Any) -> str:
-    return tokenizer if isinstance(tokenizer, str) else _object_name(tokenizer)
+def _stored_name(given: Any) -> str:
+    return given if isinstance(given, str) else _object_name(given)
+
+
+NameOrObject = Annotated[Any, PlainSerializer(_stored_name, when_used="json")]
+"""A model or a tokenizer, which Python callers may pass already loaded."""
 
 
 class LoraSettings(Settings):
@@ -32,7 +36,7 @@ class ModelSettings(Settings):
     """A Hub name or a folder. It may be a model, a finished run, or a LoRA adapter to continue training."""
     loaded: Any = Field(None, exclude=True, repr=False)
     """The model itself, if it was passed from Python."""
-    tokenizer: Annotated[Any, PlainSerializer(_tokenizer_name, when_used="json")] = Field(None, repr=False)
+    tokenizer: NameOrObject = Field(None, repr=False)
     """A tokenizer to use in place of the model's own: a Hub name, a folder, or from Python the object."""
     lora: Annotated[LoraSettings | None, Switch] = None
     """Trains a new LoRA adapter on a frozen base. `true` uses the defaults."""

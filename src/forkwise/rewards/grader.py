@@ -11,9 +11,10 @@ from pydantic import field_validator
 from forkwise.errors import UserError, suggest
 from forkwise.reward_values import Components, as_components, as_reward
 from forkwise.rewards.arguments import Arguments, ArgumentSettings, Chat
-from forkwise.rewards.calling import CallPolicy
 from forkwise.rewards.functions import Reward, Term
+from forkwise.rewards.kinds import MAY_CHANGE, Entry
 from forkwise.rewards.missing import MissingScores, has_failed
+from forkwise.rewards.scorer import Scorer
 from forkwise.scheduling import external_call, gather
 from forkwise.settings import one_or_many
 from forkwise.tasks.base import Task
@@ -27,8 +28,8 @@ TASK = "task"
 class GradingSettings(ArgumentSettings):
     """The terms whose weighted sum is the reward."""
 
-    functions: Annotated[tuple[Reward, ...], one_or_many()] = ()
-    """Your reward functions: each `file.py:name`, or a table with `function` and other keys."""
+    functions: Annotated[tuple[Entry, ...], one_or_many()] = ()
+    """Your rewards: each `file.py:name`, a reward model's name, or a table for a function, a model or a judge."""
     task_weight: float = 1.0
     """The weight of the task's own verifier. At 0 it still decides what is correct."""
     correct: str | None = None
@@ -36,8 +37,8 @@ class GradingSettings(ArgumentSettings):
 
     @field_validator("functions")
     @classmethod
-    def _deduplicate_names(cls, rewards: tuple[Reward, ...]) -> tuple[Reward, ...]:
-        named: dict[str, Reward] = {}
+    def _deduplicate_names(cls, rewards: tuple[Entry, ...]) -> tuple[Entry, ...]:
+        named: dict[str, Entry] = {}
         for reward in rewards:
             name, copies = reward.name, 1
             while name in named or name == TASK:
@@ -46,11 +47,19 @@ class GradingSettings(ArgumentSettings):
             named[name] = reward.model_copy(update={"name": name})
         return tuple(named.values())
 
+    @property
+    def scorers(self) -> list[Scorer]:
+        """The reward models and the judges, which must be started before they grade."""
+        return [each for each in self.functions if isinstance(each, Scorer)]
+
+    def as_rewards(self) -> list[Reward]:
+        return [each.as_reward() if isinstance(each, Scorer) else each for each in self.functions]
+
 
 def without_call_policies(reward: Mapping[str, Any]) -> dict[str, Any]:
     """Returns a stored `[reward]` table without the keys that a resumed job may change, such as a `timeout`."""
     functions = [
-        {key: value for key, value in function.items() if key not in CallPolicy.model_fields}
+        {key: value for key, value in function.items() if key not in MAY_CHANGE}
         for function in reward.get("functions", ())
     ]
     return {**reward, "functions": functions}
@@ -66,12 +75,12 @@ class Grader:
         self.max_steps = 0
         self.chat: Chat | None = None
         """The model's chat format, once that is loaded."""
-        self._settings = settings
-        self._single = [reward for reward in settings.functions if not reward.scores_groups]
-        self._batched = [reward for reward in settings.functions if reward.scores_groups]
+        self._settings, self._rewards = settings, settings.as_rewards()
+        self._single = [reward for reward in self._rewards if not reward.scores_groups]
+        self._batched = [reward for reward in self._rewards if reward.scores_groups]
         self._weights = {TASK: settings.task_weight} if task.has_verifier() else {}
-        self._weights |= {reward.name: reward.weight for reward in settings.functions}
-        self.missing = MissingScores(self._weights, [reward.name for reward in settings.functions if reward.may_fail])
+        self._weights |= {reward.name: reward.weight for reward in self._rewards}
+        self.missing = MissingScores(self._weights, [reward.name for reward in self._rewards if reward.may_fail])
         if not self._weights and not needed:
             return
         if not self._weights:
@@ -150,7 +159,7 @@ class Grader:
     def _is_correct(self, problem: Problem, components: Components) -> bool:
         name = self._correctness_key
         # A value that a TRL function logs may be a mean over the group, so only its score counts.
-        has_extras = any(reward.name == name and reward.form != "trl" for reward in self._settings.functions)
+        has_extras = any(reward.name == name and reward.form != "trl" for reward in self._rewards)
         best_first = (f"{name}/correct", f"{name}/acc", name) if has_extras else (name,)
         found = [key for key in best_first if key in components][:1]
         found = found or [key for key in components if key.endswith(f"/{name}")]

@@ -21,5 +21,8 @@ TASKS = Kinds(
         "tools": ToolsTask,
         "scienceworld": ScienceWorldTask,
         "trl": "forkwise.integrations.trl_task:TrlTask",
+        "openenv": "forkwise.integrations.openenv:OpenEnvTask",
+        "verifiers": "forkwise.integrations.verifiers:VerifiersTask",
+        "reasoning-gym": "forkwise.integrations.reasoning_gym:ReasoningGymTask",
     }
 )

@@ -59,6 +59,8 @@ def open_inputs(
     settings = model_settings(config)
     with opened(config.task):
         grader = Grader(config.task, config.reward, needed=grades)
+        for scorer in config.reward.scorers if grades else ():
+            scorer.check()
         train, evals = problems or load_problems(config)
         if needs_train and train is None:
             raise UserError("There are no problems to work on. Name a file with --data.")
@@ -80,6 +82,8 @@ def open_resources(config: Config, **options: Any) -> Iterator[Resources]:
     """Yields a job's resources, and closes them afterwards. It takes the options of `open_inputs`."""
     with open_inputs(config, **options) as (chat, grader, train, evals), contextlib.ExitStack() as stack:
         settings = model_settings(config)
+        for scorer in config.reward.scorers if options.get("grades", True) else ():
+            scorer.start(settings, config.prompt)
         open_sampler = stack.enter_context(choose_sampler(config, settings, chat))
         with terminal.progress(lambda: f"Loading {settings.name}"):
             model = load_model(settings, config.seed)

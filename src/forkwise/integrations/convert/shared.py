@@ -1,0 +1,17 @@
+"""Rules that are the same for TRL and verl, but for the key's name."""
+
+from forkwise.integrations.convert.source import Source
+from forkwise.tracking.trackers import TRACKERS
+
+
+def trackers(source: Source, name: str) -> tuple[str, ...]:
+    named = [each for each in source[name] or () if each not in ("none", "console", "file")]
+    if others := [each for each in named if each not in TRACKERS]:
+        source.drop(name, f"forkwise logs to {', '.join(TRACKERS)}, and not to {', '.join(others)}")
+    return tuple(each for each in named if each in TRACKERS)
+
+
+def sampler(source: Source, name: str) -> None:
+    """Leaves `vllm` off, so that the job runs wherever forkwise is installed."""
+    if source[name]:
+        source.drop(name, "The job uses the built-in sampler. To sample with vLLM, see docs/vllm.md")

@@ -1,0 +1,170 @@
+"""TRL and open-r1 as the converter sees them: the rules for the loss, and the keys that have no counterpart."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from forkwise.config.foreign_names import COUNTERPARTS
+from forkwise.integrations.convert import trl_data, trl_model, trl_rewards, trl_steps
+from forkwise.integrations.convert.shared import sampler, trackers
+from forkwise.integrations.convert.source import Framework, Rule, Source
+
+_OTHER_NAMES = {
+    "model": "model_name_or_path",
+    "torch_dtype": "dtype",
+    "model_init_kwargs.dtype": "dtype",
+    "model_init_kwargs.torch_dtype": "dtype",
+    "activation_checkpointing": "gradient_checkpointing",
+    "evaluation_strategy": "eval_strategy",
+    "vllm_importance_sampling_cap": "vllm_importance_sampling_clip_max",
+    **{f"generation_kwargs.{name}": name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")},
+}
+_UNSUPPORTED = {
+    "adam_epsilon": (1e-8, "AdamW's epsilon is 1e-8"),
+    "callbacks": ([], "write a forkwise.Callback, and pass it to forkwise.train"),
+    "cast_lm_head_to_fp32": (False, "the LM head runs in model.dtype"),
+    "entropy_coef": (0, "there is no fixed entropy bonus. loss.entropy_target gives an adaptive one"),
+    "load_best_model_at_end": (False, "the last step is exported. To export the best, set eval.metric"),
+    "load_in_8bit": (False, 'the weights are not quantised. model.quantize = "4bit" is the nearest'),
+    "lora_modules_to_save": ([], "only the adapter trains"),
+    "multi_objective_aggregation": ("sum_then_normalize", "rewards are summed, and then normalised"),
+    "off_policy_mask_threshold": (None, "no response is masked for being off-policy"),
+    "repetition_penalty": (1, "sampling has no repetition penalty"),
+    "resume_from_checkpoint": (False, "the job starts anew. To start from a checkpoint's weights, give it as --model"),
+    "router_aux_loss_coef": (0, "there is no loss for an MoE's router"),
+    "sync_ref_model": (False, "the KL term's reference stays the initial model"),
+    "top_entropy_quantile": (1, "every token trains"),
+    "use_adaptive_entropy": (False, "there is no entropy bonus. loss.entropy_target gives a similar one"),
+    "use_dora": (False, "the adapter is a plain LoRA"),
+    "vllm_importance_sampling_clip_min": (None, "importance weights have no lower bound"),
+}
+_IRRELEVANT = {
+    "forkwise has its own logs, and a report": "log_* logging_* num_completions_to_print disable_tqdm run_name "
+    "project trackio_* wandb_* include_* skip_memory_metrics debug benchmarks",
+    "To upload a run, use `forkwise export --push`": "push_to_hub* hub_* overwrite_hub_revision",
+    "Set the environment's variables in your shell": "env.*",
+    "forkwise chooses its own kernels and placement": "attn_implementation *liger* torch_compile* tf32 use_cpu "
+    "use_cache *_checkpointing_kwargs* cache_implementation pad_to_multiple_of *transformers_continuous_batching* "
+    "use_transformers_paged torch_empty_cache_steps bnb_4bit_quant_storage *_full_eval full_determinism",
+    "Under torchrun, forkwise shards with FSDP2": "deepspeed* ds3_* fsdp* ddp_* accelerator_config* local_rank "
+    "parallelism_config* average_tokens_across_devices ignore_bias_buffers",
+    "The built-in sampler needs no such setting. For vLLM, see docs/vllm.md": "vllm_mode vllm_model_impl vllm_server_* "
+    "vllm_group_port vllm_enable_* vllm_gpu_memory_utilization vllm_max_model_len* vllm_tensor_parallel_size "
+    "vllm_device vllm_dtype",
+    "forkwise loads, evaluates and saves in its own way": "dataloader_* dataset_num_proc *streaming data_seed do_* "
+    "remove_unused_columns per_device_eval_batch_size eval_* batch_eval_metrics overwrite_output_dir save_* "
+    "metric_for_best_model greater_is_better ignore_data_skip enable_jit_checkpoint",
+    "No effect in this job": "disable_dropout lora_task_type ref_model_* sapo_* vespo_* entropy_coef_* entropy_target",
+}
+
+
+def _clip_high(source: Source) -> float:
+    is_cispo = source["loss_type"] == "cispo"  # There, epsilon_high bounds the ratio itself.
+    return source["epsilon"] if is_cispo or source["epsilon_high"] is None else source["epsilon_high"]
+
+
+def _dual_clip(source: Source) -> float | None:
+    if (delta := source["delta"]) is not None and delta < 1 + _clip_high(source):
+        source.differs("delta", "forkwise has no bound below 1 + epsilon_high, so it uses none")
+        return None
+    return delta
+
+
+def _average(source: Source) -> str:
+    if source["loss_type"] == "bnpo":
+        source.differs(
+            "loss_type", "bnpo averages over each micro-batch's tokens, and forkwise over the whole update's"
+        )
+        return "token"
+    return source.choose("loss_type", {"dapo": "token", "grpo": "response", "dr_grpo": "constant"}, nearest="dapo")
+
+
+def _normalize(source: Source) -> bool | str:
+    choices = {"group": True, "True": True, "batch": "batch", "none": False, "False": False}
+    return source.choose("scale_rewards", choices, nearest="group")
+
+
+def _corrects_for_vllm(source: Source) -> bool:
+    return source["use_vllm"] and source["vllm_importance_sampling_correction"]
+
+
+def _importance_cap(source: Source) -> float | bool | None:
+    if not _corrects_for_vllm(source):
+        return False if source["use_vllm"] else None
+    if "vllm_importance_sampling_clip_max" in source.nulls:
+        source.differs("vllm_importance_sampling_clip_max", "importance weights need a bound, so it is TRL's default")
+    return source["vllm_importance_sampling_clip_max"]
+
+
+def _max_tokens(source: Source) -> int:
+    if "max_completion_length" in source.nulls:
+        source.differs("max_completion_length", "responses need a limit, so it is TRL's default")
+    return source["max_completion_length"]
+
+
+_RULES: dict[str, Rule] = {
+    "method": lambda source: source.choose("importance_sampling_level", {"token": "grpo", "sequence": "gspo"}, "token"),
+    "data.shuffle": lambda source: None if source["shuffle_dataset"] else False,
+    "sampling.max_tokens": _max_tokens,
+    "sampling.top_k": lambda source: max(source["top_k"], 0),
+    "credit.normalize": _normalize,
+    "loss.average": _average,
+    "loss.clip_high": _clip_high,
+    "loss.dual_clip": _dual_clip,
+    "loss.kl_bias_correction": lambda source: source["use_bias_correction_kl"] if source["beta"] else None,
+    "loss.importance_mode": lambda source: (
+        source["vllm_importance_sampling_mode"] if _corrects_for_vllm(source) else None
+    ),
+    "loss.importance_cap": _importance_cap,
+    "optim.betas": lambda source: (source["adam_beta1"], source["adam_beta2"]),
+    "vllm": lambda source: sampler(source, "use_vllm"),
+    "checkpoint.keep": lambda source: source["save_total_limit"] or None,
+    "log.trackers": lambda source: trackers(source, "report_to"),
+}
+_EXTRAS: dict[str, tuple[Rule, str]] = {
+    "credit.std_epsilon": (lambda source: 1e-4, "What TRL adds to the standard deviation"),
+    "loss.count_masked": (lambda source: source["mask_truncated_completions"], "TRL averages over masked ones too"),
+    **trl_data.EXTRAS,
+    **trl_rewards.EXTRAS,
+}
+
+TRL = Framework(
+    name="TRL 1.20",
+    counterparts={ours: theirs.trl for ours, theirs in COUNTERPARTS.items()},
+    rules=_RULES | trl_data.RULES | trl_model.RULES | trl_rewards.RULES | trl_steps.RULES,
+    extras={
+        **_EXTRAS,
+        "prompt.raw": (trl_data.has_text_prompts, "The prompts are text, to which TRL applies no chat template"),
+        "reward.parse_completions": (lambda source: True, "Rewards get reasoning and tool calls as TRL parses them"),
+    },
+    defaults={"logging_steps": 10.0, "reward_processing_classes": list, **trl_rewards.OPEN_R1_KEYS},
+    unsupported=_UNSUPPORTED,
+    irrelevant=_IRRELEVANT,
+    usual_name=lambda name: _OTHER_NAMES.get(name, name),
+)
+
+OPEN_R1 = replace(
+    TRL,
+    name="open-r1 on TRL 0.18",
+    extras=_EXTRAS | {"data.as_messages": (lambda source: True, "open-r1 makes each prompt a user's message")},
+    defaults={
+        **TRL.defaults,
+        "reward_funcs": ["accuracy", "format", "tag_count"],
+        "beta": 0.04,
+        "bf16": False,
+        "dtype": "auto",
+        "gradient_checkpointing": False,
+        "loss_type": "bnpo",
+        "max_completion_length": 256,
+        "max_prompt_length": 512,
+        "use_bias_correction_kl": False,
+        "vllm_importance_sampling_correction": False,
+    },
+)
+"""open-r1 pins TRL 0.18, whose defaults are not today's."""
+
+
+def is_open_r1(keys: Mapping[str, Any]) -> bool:
+    rewards = keys.get("reward_funcs")
+    names = [each for each in (rewards if isinstance(rewards, list) else [rewards]) if isinstance(each, str)]
+    return "dataset_prompt_column" in keys or any(name in trl_rewards.OPEN_R1_REWARDS for name in names)

@@ -1,0 +1,102 @@
+"""Rules for TRL's data sets and prompts."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from forkwise.errors import UserError
+from forkwise.integrations.convert.source import Rule, Source
+from forkwise.integrations.convert.trl_steps import evaluates
+
+
+def _train(source: Source) -> Any:
+    if source.has("train_dataset"):
+        return source["train_dataset"]
+    if mixture := source["datasets"]:
+        return [each for entry in mixture for each in _mixed_in(source, entry)]
+    if not source["dataset_name"] and not source.has("environment_factory"):
+        source.differs("dataset_name", "it is not set, so give the job its data with --data")
+    return source["dataset_name"]
+
+
+def _mixed_in(source: Source, entry: Mapping[str, Any]) -> list[str]:
+    """Returns the sources of one entry of `datasets`."""
+    if ignored := sorted(entry.keys() - {"path", "name", "data_files", "split", "columns"}):
+        source.differs("datasets", f"every row of each is used, whatever its {' or '.join(ignored)}")
+    files = entry.get("data_files")
+    if isinstance(files, Mapping):
+        files = files[entry.get("split", "train")]
+    if files:
+        return [files] if isinstance(files, str) else list(files)
+    return [entry["path"] + (f":{entry['name']}" if entry.get("name") else "")]
+
+
+def _names_a_data_set(source: Source) -> bool:
+    return source.has("dataset_name") and not source.has("datasets") and not source.has("train_dataset")
+
+
+def _subset(source: Source) -> str | None:
+    return source["dataset_config"] if _names_a_data_set(source) else None
+
+
+def _split(source: Source) -> str | None:
+    if _names_a_data_set(source):
+        splits = [source["dataset_train_split"]]
+    else:
+        splits = [entry.get("split", "train") for entry in source["datasets"] or () if not entry.get("data_files")]
+    if len(set(splits)) > 1:
+        source.differs("datasets", f"all are read from one split, '{splits[0]}'")
+    return splits[0] if splits and splits[0] != "train" else None
+
+
+def _eval(source: Source) -> Any:
+    data = source["eval_dataset"]
+    return list(data.values()) if isinstance(data, Mapping) else data
+
+
+def _eval_split(source: Source) -> str | None:
+    is_used = evaluates(source) and _names_a_data_set(source) and not source.has("eval_dataset")
+    return source["dataset_test_split"] if is_used else None
+
+
+def _eval_samples(source: Source) -> int | None:
+    if not evaluates(source) and not source.has("eval_dataset"):
+        return None
+    return source["num_generations_eval"] or source["num_generations"]
+
+
+def has_text_prompts(source: Source) -> bool | None:
+    """Reads one row to find out, since a config doesn't say."""
+    if source.has("system_prompt") or source.has("tools") or source.has("environment_factory"):
+        return None
+    try:
+        row = source.first_row(data, _subset(source), _split(source)) if (data := _train(source)) else {}
+    except UserError as error:
+        source.differs(
+            "prompt", f"if the prompts are text and not messages, set prompt.raw = true. {error}".rstrip(".")
+        )
+        return None
+    return isinstance(row.get(source["dataset_prompt_column"]), str)
+
+
+def _max_prompt_tokens(source: Source) -> int | None:
+    if "max_prompt_length" in source.nulls or not source["max_prompt_length"]:
+        return None
+    source.differs("max_prompt_length", f"a prompt over {source['max_prompt_length']} tokens is skipped, not truncated")
+    return source["max_prompt_length"]
+
+
+RULES: dict[str, Rule] = {
+    "data.train": _train,
+    "data.eval": _eval,
+    "data.subset": _subset,
+    "data.split": _split,
+    "data.eval_split": _eval_split,
+    "data.held_out": lambda source: source["test_split_size"] if source.has("datasets") else None,
+    "data.prompt_column": lambda source: source["dataset_prompt_column"] if _train(source) else None,
+    "prompt.max_tokens": _max_prompt_tokens,
+    "eval.samples": _eval_samples,
+}
+EXTRAS: dict[str, tuple[Rule, str]] = {
+    "data.choices_column": (lambda source: False, "TRL adds no options to a prompt"),
+    "prompt.overlong": (lambda source: "skip" if _max_prompt_tokens(source) else None, "Prompts are never truncated"),
+}

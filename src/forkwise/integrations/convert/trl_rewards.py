@@ -1,0 +1,96 @@
+"""Rules for TRL's and open-r1's rewards, tools and environments."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from forkwise.errors import UserError
+from forkwise.integrations.convert.source import Rule, Source
+from forkwise.rewards.forms import name_of
+
+OPEN_R1_REWARDS = {
+    "accuracy": "",
+    "format": "",
+    "tag_count": "",
+    "reasoning_steps": "",
+    "length": "",
+    "cosine": "cosine_min_value_wrong cosine_max_value_wrong cosine_min_value_correct cosine_max_value_correct "
+    "cosine_max_len",
+    "repetition_penalty": "repetition_n_grams repetition_max_penalty",
+    "code_format": "code_language",
+    "soft_overlong_punishment": "max_completion_len soft_punish_cache",
+}
+"""The functions in integrations/open_r1.py, each with the recipe's keys that it takes."""
+OPEN_R1_KEYS = {key: object for keys in OPEN_R1_REWARDS.values() for key in keys.split()}
+
+_TRL_REWARDS = ("accuracy_reward", "reasoning_accuracy_reward", "think_format_reward")
+_OURS = "forkwise.integrations.open_r1"
+
+
+def _functions(source: Source) -> list[dict[str, Any]] | None:
+    models = [{"reward_model": name} for name in [source["reward_model_name_or_path"]] if name]
+    entries = models + [_entry(source, each) for each in source["reward_funcs"] or ()]
+    if not entries and not source.has("environment_factory"):
+        source.differs("reward_funcs", "it is not set, so give the job a --task, or --set reward=file.py:name")
+    for key, name in (("weight", "reward_weights"), ("tokenizer", "reward_processing_classes")):
+        if (values := source[name]) and len(values) != len(entries):
+            raise UserError(f"{name} has {len(values)} entries, for {len(entries)} rewards.")
+        for entry, value in zip(entries, values or (), strict=False):
+            if value is not None and (key == "weight" or "reward_model" in entry):
+                entry[key] = float(value) if key == "weight" else value
+    for entry in entries:
+        if "reward_model" in entry and source["trust_remote_code"]:
+            entry["load_args"] = {"trust_remote_code": True}
+    return entries or None
+
+
+def _entry(source: Source, reward: Any) -> dict[str, Any]:
+    """Returns a table of `reward.functions`. A name is read as GRPOTrainer, TRL's script or open-r1's would read it."""
+    if not isinstance(reward, str):
+        if not callable(reward):
+            raise UserError(f"reward_funcs takes names and functions, not {reward!r:.60}.")
+        return {"reward_model": reward} if hasattr(reward, "save_pretrained") else {"function": reward, "form": "trl"}
+    if ":" in reward:
+        return {"function": reward, "form": "trl"}
+    if "/" in reward or Path(reward, "config.json").exists():
+        return {"reward_model": reward}
+    if reward in _TRL_REWARDS:
+        return {"function": f"trl.rewards:{reward}"}
+    if reward == "get_soft_overlong_punishment":  # TRL's script gives it these lengths.
+        lengths = {"max_completion_len": 1280, "soft_punish_cache": 256}
+        return {"function": f"{_OURS}:soft_overlong_punishment", "kwargs": lengths}
+    if "." in reward:
+        module, _, name = reward.rpartition(".")
+        file = Path(*module.split(".")).with_suffix(".py")  # TRL's script looks in the current folder first.
+        return {"function": f"{file.as_posix() if file.exists() else module}:{name}", "form": "trl"}
+    if reward in OPEN_R1_REWARDS:
+        kwargs = {key: source[key] for key in OPEN_R1_REWARDS[reward].split() if source.has(key)}
+        return {"function": f"{_OURS}:{reward}"} | ({"kwargs": kwargs} if kwargs else {})
+    # Leaving it out would train on the other rewards alone. This way, `train` stops until the job names it.
+    source.differs(f"reward_funcs: {reward}", "only your script knows this name. In the job, write it as file.py:name")
+    return {"function": reward, "form": "trl"}
+
+
+def _correct(source: Source) -> str | None:
+    """Returns the reward whose name suggests correctness, or else the first."""
+    names = [_name(entry.get("function", entry.get("reward_model"))) for entry in _functions(source) or ()]
+    likely = [name for name in names if re.search("accura|correct|answer", name)]
+    return (likely or names)[0] if len(names) > 1 else None
+
+
+def _name(reward: Any) -> str:
+    reward = getattr(reward, "name_or_path", reward)
+    return re.split("[:/]", reward.rstrip("/"))[-1] if isinstance(reward, str) else name_of(reward)
+
+
+def _task(source: Source) -> dict[str, Any] | None:
+    if not source["tools"] and not source["environment_factory"]:
+        return None
+    keys = ("tools", "environment_factory", "max_tool_calling_iterations")
+    return {"kind": "trl"} | {key: source[key] for key in keys if source[key] is not None}
+
+
+RULES: dict[str, Rule] = {"reward.functions": _functions, "task": _task}
+EXTRAS: dict[str, tuple[Rule, str]] = {
+    "reward.correct": (_correct, "A guess. A score of 1 or more here counts as correct, which GRPO only reports"),
+}

@@ -1,0 +1,253 @@
+"""verl as the converter sees it: the rules for its keys, and those that have no counterpart."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from forkwise.config.foreign_names import COUNTERPARTS
+from forkwise.integrations.convert import verl_rewards
+from forkwise.integrations.convert.shared import sampler, trackers
+from forkwise.integrations.convert.source import Framework, Rule, Source
+
+OWN_CONFIGS = ("ppo_trainer", "ppo_megatron_trainer")
+"""verl's files of defaults, which a user's YAML builds on."""
+
+_OLDER_PREFIXES = {
+    "actor_rollout_ref.": "",
+    "custom_reward_function.": "reward.custom_reward_function.",
+    "reward_model.model.path": "reward.reward_model.model_path",
+    "reward_model.enable": "reward.reward_model.enable",
+    "reward_model.reward_manager": "reward.reward_manager.name",
+    "reward_model.reward_kwargs.": "reward.reward_kwargs.",
+    "reward_model.overlong_buffer.": "reward.reward_kwargs.overlong_buffer_cfg.",
+    "actor.grad_clip": "actor.optim.clip_grad",
+    "actor.optim.warmup_style": "actor.optim.lr_scheduler_type",
+}
+_OVERLONG = "reward.reward_kwargs.overlong_buffer_cfg"
+_UNSUPPORTED = {
+    "actor.entropy_coeff": (0, "there is no fixed entropy bonus. loss.entropy_target gives an adaptive one"),
+    "actor.loss_scale_factor": (None, "a constant average divides by sampling.max_tokens"),
+    "algorithm.filter_groups.metric": ("reward", "a group is dropped if its total rewards are equal"),
+    "algorithm.rollout_correction.bypass_mode": (False, "the old log-probabilities are the learner's own"),
+    "algorithm.rollout_correction.rollout_rs": (None, "no response is rejected for being off-policy"),
+    "algorithm.use_kl_in_reward": (False, "the reward has no KL penalty. loss.kl adds one to the loss"),
+    "data.custom_cls.path": (None, "forkwise reads the files itself"),
+    "model.exclude_modules": (None, "every module in model.lora.targets is adapted"),
+    "model.lora_adapter_path": (None, "the adapter is new. To continue one, give it as --model"),
+    "rollout.ignore_eos": (False, "a response ends at EOS"),
+    "rollout.multi_turn.enable": (False, "each response has one turn. For tools, see docs/agents.md"),
+    "trainer.resume_from_path": (None, "the job starts anew. To start from merged weights, give them as --model"),
+    "trainer.val_only": (False, "the job trains. To only evaluate, use `forkwise eval`"),
+}
+_IRRELEVANT = {
+    "forkwise chooses its own kernels and placement": "*micro_batch_size* *.use_remove_padding *use_fused_kernels "
+    "*.use_liger *use_torch_compile *use_shm *_offload *log_prob_* *entropy_from_logits_* *entropy_checkpointing "
+    "trainer.balance_batch trainer.device hybrid_engine",
+    "Under torchrun, forkwise shards with FSDP2, and has no Ray": "*.fsdp_config.* *.strategy *.megatron.* ref.* "
+    "*ulysses_* ray_* nccl_timeout trainer.use_* trainer.v1.* trainer.ray_* *.num_workers",
+    "The built-in sampler needs no such setting. For vLLM, see docs/vllm.md": "rollout.*_parallel_size "
+    "rollout.gpu_memory_utilization rollout.enforce_eager rollout.free_cache_engine rollout.max_* rollout.enable_* "
+    "rollout.load_format rollout.layered_summon rollout.mode rollout.dtype rollout.disable_log_stats rollout.seed "
+    "rollout.engine_kwargs.* rollout.calculate_log_probs rollout.checkpoint_engine.* rollout.cudagraph_*",
+    "There is no critic": "critic.* trainer.critic_warmup trainer.max_critic_* algorithm.gamma algorithm.lam",
+    "forkwise has its own logs, and a report": "*profiler* trainer.log_val_generations trainer.*_data_dir "
+    "rollout.trace.* hydra.* reward.reward_kwargs.*.log",
+    "forkwise loads, evaluates and saves in its own way": "data.return_* data.*_workers data.*_batch_size "
+    "data.validation_shuffle data.trust_remote_code trainer.val_before_train trainer.default_hdfs_dir "
+    "trainer.resume_mode *.checkpoint.* actor.shuffle reward.reward_manager.name reward.reward_model.*",
+    "No effect in this job": "algorithm.kl_ctrl.* algorithm.kl_penalty actor.clip_ratio data.reward_fn_key "
+    "reward.reward_kwargs.max_resp_len rollout.val_kwargs.do_sample rollout.multi_turn.*",
+}
+
+
+def is_verl(keys: Mapping[str, Any]) -> bool:
+    return any(key.startswith(("actor_rollout_ref.", "algorithm.", "trainer.", "data.train_")) for key in keys)
+
+
+def nodes(source: Source) -> int:
+    return source.positive("trainer.nnodes")
+
+
+def ranks(source: Source) -> int:
+    return source.positive("trainer.n_gpus_per_node") * nodes(source)
+
+
+def _usual_name(name: str) -> str:
+    for older, usual in _OLDER_PREFIXES.items():
+        if name == older or (older.endswith(".") and name.startswith(older)):
+            name = usual + name.removeprefix(older)
+    return name
+
+
+def _method(source: Source) -> str:
+    if others := [each for each in source["defaults"] or () if each not in (*OWN_CONFIGS, "_self_")]:
+        source.differs("defaults", f"the files that it includes are not read: {others!s:.80}")
+    source.choose("algorithm.adv_estimator", {"grpo": "grpo"}, nearest="grpo")
+    return source.choose("actor.policy_loss.loss_mode", {"vanilla": "grpo", "gspo": "gspo"}, nearest="vanilla")
+
+
+def _needed(source: Source, name: str, flag: str) -> Any:
+    if not source[name]:
+        source.differs(name, f"it is not set, so give the job {flag}")
+    return source[name]
+
+
+def _above_zero(name: str) -> Rule:
+    """verl turns a limit off with -1."""
+    return lambda source: value if (value := source[name]) and value > 0 else None
+
+
+def _group_size(source: Source) -> int | None:
+    if source.positive("rollout.n") > 1:
+        return source["rollout.n"]
+    source.differs("rollout.n", "a baseline needs several responses, so each problem gets forkwise's default of 8")
+    return None
+
+
+def _mini_batches(source: Source) -> int:
+    batch, mini_batch = source.positive("data.train_batch_size"), source.positive("actor.ppo_mini_batch_size")
+    return math.ceil(batch / mini_batch)
+
+
+def _lora(source: Source) -> dict[str, Any] | None:
+    if source["model.lora_rank"] <= 0:
+        return None
+    targets = source["model.target_modules"] or "all-linear"
+    return {"rank": source["model.lora_rank"], "alpha": source["model.lora_alpha"], "targets": targets}
+
+
+def _load_args(source: Source) -> dict[str, Any] | None:
+    source.drop("model.override_config.attn_implementation", "forkwise chooses its own kernels and placement")
+    trust = {"trust_remote_code": True} if source["model.trust_remote_code"] else {}
+    return source["model.override_config"] | trust or None
+
+
+def _overlong(source: Source) -> str:
+    filters, truncates = source["data.filter_overlong_prompts"], source["data.truncation"] != "error"
+    if truncates and not filters:
+        source.differs("data.truncation", "an overlong prompt is skipped, not truncated")
+    return "skip" if filters or truncates else "error"
+
+
+def _max_refills(source: Source) -> int | None:
+    if not source["algorithm.filter_groups.enable"]:
+        return None
+    batches = source["algorithm.filter_groups.max_num_gen_batches"]
+    return batches - 1 if batches > 0 else 100  # There, 0 means no limit.
+
+
+def _buffer(source: Source) -> float | None:
+    if not source[f"{_OVERLONG}.enable"]:
+        return None
+    if source[f"{_OVERLONG}.penalty_factor"] != 1:
+        source.differs(f"{_OVERLONG}.penalty_factor", "the overlong penalty grows to 1")
+    return source.positive(f"{_OVERLONG}.len") / source.positive("data.max_response_length")
+
+
+def _average(source: Source) -> str:
+    modes = {"token-mean": "token", "seq-mean-token-mean": "response", "seq-mean-token-sum-norm": "constant"}
+    sums = source["actor.loss_agg_mode"].endswith("token-sum")
+    return source.choose("actor.loss_agg_mode", modes, nearest="seq-mean-token-sum-norm" if sums else "token-mean")
+
+
+def _clip(name: str) -> Rule:
+    return lambda source: source["actor.clip_ratio" if name in source.nulls else name]
+
+
+def _kl_bias_correction(source: Source) -> bool | None:
+    """On fresh rollouts, k2 has the gradient of the corrected k3."""
+    estimators = {"low_var_kl": False, "k3": False} | dict.fromkeys(("mse", "k2", "k1+", "k3+", "low_var_kl+"), True)
+    return source.choose("actor.kl_loss_type", estimators, "low_var_kl") if source["actor.use_kl_loss"] else None
+
+
+def _importance_mode(source: Source) -> str | None:
+    name, modes = (
+        "algorithm.rollout_correction.rollout_is",
+        {"token": "token_truncate", "sequence": "sequence_truncate"},
+    )
+    return source.choose(name, modes, nearest="token") if source[name] else None
+
+
+def _adam_8bit(source: Source) -> bool:
+    choices = {"AdamW": False} | ({"AdamW8bit": True} if source.ranks == 1 else {})
+    return source.choose("actor.optim.optimizer", choices, nearest="AdamW")
+
+
+def _min_lr_ratio(source: Source) -> float | None:
+    return source["actor.optim.min_lr_ratio"] if source["actor.optim.lr_scheduler_type"] == "cosine" else None
+
+
+def _eval_temperature(source: Source) -> float:
+    is_greedy = source.given.get("rollout.val_kwargs.do_sample") is False
+    return 0.0 if is_greedy else source["rollout.val_kwargs.temperature"]
+
+
+_RULES: dict[str, Rule] = {
+    "method": _method,
+    "steps": _above_zero("trainer.total_training_steps"),
+    "epochs": lambda source: (
+        None if (source["trainer.total_training_steps"] or 0) > 0 else source["trainer.total_epochs"]
+    ),
+    "model.name": lambda source: _needed(source, "model.path", "a --model"),
+    "model.lora": _lora,
+    "model.load_args": _load_args,
+    "data.train": lambda source: _needed(source, "data.train_files", "its --data"),
+    "data.limit": _above_zero("data.train_max_samples"),
+    "data.shuffle": lambda source: None if source["data.shuffle"] else False,
+    "prompt.overlong": _overlong,
+    "sampling.top_k": lambda source: max(source["rollout.top_k"], 0),
+    "rollout.group_size": _group_size,
+    "filter.max_refills": _max_refills,
+    "length.buffer": _buffer,
+    "loss.average": _average,
+    "loss.clip_low": _clip("actor.clip_ratio_low"),
+    "loss.clip_high": _clip("actor.clip_ratio_high"),
+    "loss.dual_clip": lambda source: source["actor.clip_ratio_c"] if _method(source) == "grpo" else None,
+    "loss.kl": lambda source: source["actor.kl_loss_coef"] if source["actor.use_kl_loss"] else 0.0,
+    "loss.kl_bias_correction": _kl_bias_correction,
+    "loss.importance_mode": _importance_mode,
+    "loss.importance_cap": lambda source: (
+        source["algorithm.rollout_correction.rollout_is_threshold"] if _importance_mode(source) else False
+    ),
+    "optim.schedule": lambda source: source.choose(
+        "actor.optim.lr_scheduler_type", {"constant": "constant", "cosine": "cosine"}, nearest="constant"
+    ),
+    "optim.min_lr_ratio": _min_lr_ratio,
+    "optim.warmup_steps": _above_zero("actor.optim.lr_warmup_steps"),
+    "optim.warmup_ratio": lambda source: (
+        None if source["actor.optim.lr_warmup_steps"] > 0 else source["actor.optim.lr_warmup_steps_ratio"]
+    ),
+    "optim.adam_8bit": _adam_8bit,
+    "optim.mini_batches": _mini_batches,
+    "memory.tokens": lambda source: (
+        source["actor.ppo_max_token_len_per_gpu"] if source["actor.use_dynamic_bsz"] else None
+    ),
+    "vllm": lambda source: sampler(source, "rollout.name"),
+    "eval.every": lambda source: max(source["trainer.test_freq"], 0),
+    "eval.limit": _above_zero("data.val_max_samples"),
+    "eval.temperature": _eval_temperature,
+    "eval.top_k": lambda source: max(source["rollout.val_kwargs.top_k"], 0),
+    "checkpoint.every": lambda source: max(source["trainer.save_freq"], 0),
+    "checkpoint.keep": _above_zero("trainer.max_actor_ckpt_to_keep"),
+    "log.trackers": lambda source: trackers(source, "trainer.logger"),
+}
+
+VERL = Framework(
+    name="verl 0.9",
+    counterparts={ours: theirs.verl for ours, theirs in COUNTERPARTS.items()},
+    rules=_RULES | verl_rewards.RULES,
+    extras=verl_rewards.EXTRAS | {"data.choices_column": (lambda source: False, "verl adds no options to a prompt")},
+    defaults={
+        "defaults": list,
+        "actor.clip_ratio": 0.2,
+        f"{_OVERLONG}.penalty_factor": 1.0,
+        "trainer.project_name": "verl_examples",
+        "trainer.experiment_name": "gsm8k",
+        "trainer.n_gpus_per_node": 8,
+        "trainer.nnodes": 1,
+    },
+    unsupported=_UNSUPPORTED,
+    irrelevant=_IRRELEVANT,
+    usual_name=_usual_name,
+    interpolates=True,
+)

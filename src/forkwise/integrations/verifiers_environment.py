@@ -1,0 +1,131 @@
+"""Plays one rollout of a `verifiers` environment.
+
+Its own `rollout` runs unchanged, as a task. The client that it is given waits for the episode's next turn.
+"""
+
+import asyncio
+import json
+from typing import Any
+
+import verifiers as vf
+from verifiers.types import Response, ResponseMessage, ToolCall
+
+from forkwise.errors import UserError
+from forkwise.integrations.content import as_text
+from forkwise.tasks.agents.environment import Environment, Step
+from forkwise.trajectories import Message, Problem, Verdict
+
+
+class _WaitingClient(vf.Client):
+    def __init__(self) -> None:
+        super().__init__(None)
+        self.asked: asyncio.Future[list[Message]] = asyncio.Future()
+        self._reply: asyncio.Future[Any] = asyncio.Future()
+        self._has_ended = False
+
+    async def get_response(self, prompt: Any, *_: Any, **__: Any) -> Any:
+        if not self._has_ended:
+            self._reply = asyncio.Future()
+            self.asked.set_result([each.model_dump() for each in prompt])
+            if response := await self._reply:
+                return response
+        raise vf.OverlongPromptError("The episode has reached its limit of turns or tokens.")
+
+    def reply(self, turn: Message | None) -> None:
+        """Answers the waiting request. None ends the rollout, as a full context would."""
+        self.asked, self._has_ended = asyncio.Future(), turn is None
+        self._reply.set_result(turn and _as_response(turn))
+
+    def _unused(self, *_: Any, **__: Any) -> Any:
+        raise NotImplementedError("forkwise's client has only get_response")
+
+    setup_client = to_native_tool = to_native_prompt = get_native_response = _unused
+    raise_from_native_response = from_native_response = close = _unused
+
+
+class VerifiersEnvironment(Environment):
+    def __init__(self, environment: Any, replayable: bool) -> None:
+        self._environment, self.replayable = environment, replayable
+        self._rollout: asyncio.Task[Any] | None = None
+        self._seen: list[Message] = []
+        self.verdict = Verdict(False, None, error="the rollout did not end")
+        """Set when the environment is closed."""
+
+    async def reset(self, problem: Problem) -> str | None:
+        self._client = _WaitingClient()
+        self._rollout = asyncio.create_task(self._play(dict(problem.columns)))
+        self._seen = await self._next_prompt() or []
+        return _added_text(problem.columns["prompt"], self._seen)
+
+    async def step(self, action: Message) -> Step:
+        if not self._seen:
+            return Step(done=True)
+        self._client.reply(action)
+        before, self._seen = self._seen, await self._next_prompt() or []
+        if not self._seen:
+            return Step(done=True)
+        if self._seen[: len(before)] != before or len(self._seen) < len(before) + 2:
+            raise UserError(
+                f"{type(self._environment).__name__} rewrites its conversation, or adds nothing to it between turns. "
+                "An episode can only grow, by a turn and then an observation."
+            )
+        names = {call["id"]: call["function"]["name"] for call in action.get("tool_calls", ())}
+        return Step([_as_observation(each, names) for each in self._seen[len(before) + 1 :]])
+
+    async def close(self) -> None:
+        current = asyncio.current_task()
+        if not self._rollout or self._rollout.done():
+            return
+        if self._client.asked.done() and not (current and current.cancelling()):
+            self._client.reply(None)
+            await self._rollout
+        else:
+            self._rollout.cancel()
+
+    async def _play(self, row: dict[str, Any]) -> None:
+        state, rubric = await self._environment.rollout(row, self._client, "policy", {}), self._environment.rubric
+        try:
+            if isinstance(error := state.get("error"), vf.InfraError):  # Other errors are the model's.
+                self.verdict = Verdict(False, None, error=repr(error))
+            else:
+                await rubric.score_group([state])
+                self.verdict = Verdict(state["reward"] >= 1, state["reward"], components=state["metrics"] or {})
+        finally:
+            await rubric.cleanup(state)
+
+    async def _next_prompt(self) -> list[Message] | None:
+        """Returns the messages that the model is to answer, or None if the rollout has ended."""
+        assert self._rollout
+        waiting: list[asyncio.Future[Any]] = [self._rollout, self._client.asked]
+        await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
+        return self._rollout.result() if self._rollout.done() else self._client.asked.result()
+
+
+def _as_response(turn: Message) -> Any:
+    calls = [
+        ToolCall(id=call["id"], name=call["function"]["name"], arguments=json.dumps(call["function"]["arguments"]))
+        for call in turn.get("tool_calls", ())
+    ]
+    message = ResponseMessage(
+        content=turn["content"],
+        reasoning_content=turn.get("reasoning_content"),
+        tool_calls=calls or None,
+        finish_reason="tool_calls" if calls else "stop",
+        is_truncated=None,
+    )
+    return Response(id="", created=0, model="policy", message=message)
+
+
+def _as_observation(message: Message, tool_names: dict[str, str]) -> Message:
+    observation = {"role": message["role"], "content": as_text(message["content"])}
+    if call := message.get("tool_call_id"):
+        observation |= {"tool_call_id": call, "name": tool_names.get(call, "")}
+    return observation
+
+
+def _added_text(own: Any, first_prompt: list[Message]) -> str:
+    """Returns what the environment's set-up added to a row's own prompt."""
+    known = [own] if isinstance(own, str) else [as_text(message["content"]) for message in own]
+    known += [""] * len(first_prompt)
+    added = (as_text(each["content"]).removeprefix(text) for each, text in zip(first_prompt, known, strict=False))
+    return "\n\n".join(filter(None, map(str.strip, added)))

@@ -1,0 +1,88 @@
+"""`forkwise.convert`, and the file that `forkwise convert` writes."""
+
+import dataclasses
+import logging
+import os
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from forkwise.errors import UserError
+from forkwise.files import replace_file
+from forkwise.integrations.convert import trl, trl_objects, verl
+from forkwise.integrations.convert.conversion import Conversion, convert_source
+from forkwise.integrations.convert.reading import read_arguments
+from forkwise.integrations.convert.source import Source
+from forkwise.integrations.convert.writing import as_toml
+from forkwise.jobs.outputs import new_file, numbered
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class ConvertedFile:
+    file: Path
+    command: str
+    """The command that trains it."""
+    assumed: str
+    """What the conversion took for granted."""
+    dropped: dict[str, str]
+    unmatched: dict[str, str]
+
+
+def convert(config: Any, *, ranks: int | None = None, **arguments: Any) -> Conversion:
+    """Converts a TRL or verl job into keywords for `train`, and warns of each key that forkwise can't follow.
+
+    `config` is a GRPOConfig, a YAML file, or a list of verl's `key=value` arguments. `arguments` are GRPOTrainer's
+    other arguments, such as `model` and `reward_funcs`. `ranks` is the number of GPUs that a TRL YAML ran on.
+    """
+    conversion = convert_source(_source(config, ranks, arguments))
+    for name, how in conversion.unmatched.items():
+        logger.warning("%s is not matched: %s.", name, how)
+    return conversion
+
+
+def convert_to_file(arguments: Sequence[str], ranks: int | None, out: str | None) -> ConvertedFile:
+    """Writes the job to `out`, or else to the first of job.toml, job-2.toml... that doesn't exist."""
+    file = Path(out) if out else next(each for each in numbered("job", ".toml") if not each.exists())
+    if file.suffix != ".toml":
+        raise UserError(f"--out must end in .toml, unlike {file}.")
+    source = _source(arguments, ranks, {})
+    conversion = convert_source(source)
+    assumed = f"Converted from {source.framework.name}, with its defaults for the keys that are not set."
+    if source.framework is not verl.VERL and not ranks:
+        assumed += " Batch sizes are for one GPU: if it ran on more, convert it again with --ranks."
+    command = _command(file, source.ranks, verl.nodes(source) if source.framework is verl.VERL else 1)
+    replace_file(new_file(file), as_toml(conversion, [assumed, f"Run: {command}"]).encode())
+    return ConvertedFile(file, command, assumed, conversion.dropped, conversion.unmatched)
+
+
+def _source(config: Any, ranks: int | None, arguments: dict[str, Any]) -> Source:
+    if dataclasses.is_dataclass(config) and hasattr(config, "num_generations"):
+        if ranks:
+            raise UserError("A GRPOConfig has worked out its batch size for this launch already, so it takes no ranks.")
+        keys = trl_objects.config_keys(config) | trl_objects.argument_keys(arguments)
+        return Source(trl.TRL, trl_objects.unpacked(keys), getattr(config, "world_size", 1))
+    words = [config] if isinstance(config, str | os.PathLike) else config
+    if not isinstance(words, Sequence) or not all(isinstance(each, str | os.PathLike) for each in words):
+        raise UserError(f"convert takes a GRPOConfig, a YAML file or a list of verl's arguments, not {config!r:.60}.")
+    keys = read_arguments(list(map(str, words))) | trl_objects.argument_keys(arguments)
+    if verl.is_verl(keys):
+        source = Source(verl.VERL, keys)
+        source.ranks = ranks or verl.ranks(source)
+        return source
+    if not any(trl.TRL.usual_name(name) in trl.TRL.keys for name in keys):
+        raise UserError(
+            "Found no key of TRL or verl. Name a YAML file with keys such as learning_rate, or give arguments such as "
+            "actor_rollout_ref.model.path=M."
+        )
+    return Source(trl.OPEN_R1 if trl.is_open_r1(keys) else trl.TRL, trl_objects.unpacked(keys), ranks or 1)
+
+
+def _command(file: Path, ranks: int, nodes: int) -> str:
+    train = f"train {shlex.quote(str(file))}"
+    if nodes > 1 and ranks % nodes == 0:
+        rendezvous = '--rdzv-backend c10d --rdzv-endpoint "$MASTER_ADDR"'
+        return f"torchrun --nnodes {nodes} --nproc-per-node {ranks // nodes} {rendezvous} -m forkwise {train}"
+    return f"torchrun --nproc-per-node {ranks} -m forkwise {train}" if ranks > 1 else f"forkwise {train}"

@@ -1,0 +1,78 @@
+"""One request to a server that speaks OpenAI's chat completions. A `Caller` adds the timeout and the retries."""
+
+import functools
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import Any, NamedTuple
+
+import httpx
+
+from forkwise.errors import UserError
+from forkwise.urls import uses_proxy
+
+_ROUTE = "/chat/completions"
+_ADVICE: dict[int, str] = {
+    HTTPStatus.UNAUTHORIZED: "Set `api_key_env` to the name of a variable that holds a valid key.",
+    HTTPStatus.PAYMENT_REQUIRED: "Check the account's credit.",
+    HTTPStatus.NOT_FOUND: "Check the name of its model, and its `url`, which usually ends in /v1.",
+}
+"""The statuses that every later request would get too. Others, such as 400, may be about one response."""
+_ssl_context = functools.cache(httpx.create_ssl_context)
+
+
+class BadReply(Exception):
+    """The server failed, or its reply is unusable. Another attempt may succeed."""
+
+
+class Reply(NamedTuple):
+    text: str
+    truncated: bool
+
+
+@dataclass(frozen=True)
+class ChatApi:
+    url: str
+    key_variable: str | None
+
+    def key(self) -> str:
+        """Returns the API key, which is read only here, or "" if the server needs none."""
+        if not self.key_variable:
+            return ""
+        key = os.environ.get(self.key_variable, "").strip()
+        if not (key and key.isascii() and key.isprintable()):
+            fault = "has characters that a key can't have" if key else "is empty or not set"
+            raise UserError(f"The judge's api_key_env names the variable {self.key_variable}, which {fault}.")
+        return key
+
+    async def complete(self, body: Mapping[str, Any]) -> Reply:
+        response = await self._post(body)
+        if not response.is_success:
+            status = f"status {response.status_code}: {excerpt(self._without_key(response.text))}"
+            if advice := _ADVICE.get(response.status_code):
+                raise UserError(f"The judge at {self.url} refused a request ({status}). {advice}")
+            raise BadReply(status)
+        try:
+            choice = response.json()["choices"][0]
+            text = self._without_key(choice["message"]["content"] or "")
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            raise BadReply(f"this is not a chat completion: {excerpt(self._without_key(response.text))}") from None
+        return Reply(text.encode(errors="replace").decode(), choice.get("finish_reason") == "length")
+
+    async def _post(self, body: Mapping[str, Any]) -> httpx.Response:
+        headers = {"Authorization": f"Bearer {key}"} if (key := self.key()) else {}
+        try:
+            async with httpx.AsyncClient(verify=_ssl_context(), trust_env=uses_proxy(self.url), timeout=None) as client:
+                return await client.post(self.url.removesuffix(_ROUTE) + _ROUTE, json=body, headers=headers)
+        except httpx.RequestError as error:
+            cause = self._without_key(str(error)) or type(error).__name__
+            raise BadReply(f"can't reach {self.url}: {cause}") from None
+
+    def _without_key(self, text: str) -> str:
+        """Some servers quote the key that they refuse, and errors are saved with the run."""
+        return text.replace(key, "[API key]") if (key := self.key()) else text
+
+
+def excerpt(text: str) -> str:
+    return repr(" ".join(text.split())[:300])

@@ -1,0 +1,127 @@
+import shlex
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import forkwise
+from forkwise.trainer.folder import RunFolder
+from tests import command, scripted
+
+SCRIPT = """
+    algorithm.adv_estimator=grpo data.train_files=train.parquet "data.val_files=['test.parquet']"
+    data.train_batch_size=4 data.max_prompt_length=64 data.max_response_length=40 data.filter_overlong_prompts=True
+    data.truncation='error' actor_rollout_ref.actor.optim.lr=1e-4 actor_rollout_ref.model.use_remove_padding=True
+    actor_rollout_ref.actor.ppo_mini_batch_size=2 actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=40
+    actor_rollout_ref.actor.use_kl_loss=True actor_rollout_ref.actor.kl_loss_type=low_var_kl
+    actor_rollout_ref.actor.entropy_coeff=0 actor_rollout_ref.actor.fsdp_config.param_offload=False
+    actor_rollout_ref.rollout.tensor_model_parallel_size=2 actor_rollout_ref.rollout.name=vllm
+    actor_rollout_ref.rollout.n=2 actor_rollout_ref.ref.log_prob_micro_batch_size_per_gpu=40
+    algorithm.use_kl_in_reward=False trainer.critic_warmup=0 trainer.logger='["console"]' trainer.project_name=sums
+    trainer.experiment_name=first trainer.n_gpus_per_node=1 trainer.save_freq=20 trainer.test_freq=5
+    trainer.total_epochs=2
+"""
+ARGUMENTS = [*shlex.split(SCRIPT), "actor_rollout_ref.model.path=M"]
+BATCHED = """
+def score(data_sources, solution_strs, ground_truths, extra_infos, bonus):
+    assert set(data_sources) == {"openai/gsm8k"} and extra_infos[0].get("num_turns") == 2
+    return [{"score": bonus * text.endswith(f" {truth}.")} for text, truth in zip(solution_strs, ground_truths)]
+"""
+
+
+def write_data(source="openai/gsm8k"):
+    for name, numbers in {"train": range(4), "test": [7]}.items():
+        rows = [
+            {
+                "data_source": source,
+                "prompt": [{"role": "user", "content": f"What is {n} + 1 + 1?"}],
+                "reward_model": {"style": "rule", "ground_truth": str(n + 2)},
+                "extra_info": {"index": n},
+            }
+            for n in numbers
+        ]
+        pq.write_table(pa.Table.from_pylist(rows), f"{name}.parquet")
+
+
+@pytest.mark.parametrize(("own_reward", "reward"), [(False, 0.5), (True, 1.5)])
+def test_a_script_trains_by_the_command_that_is_printed(
+    own_reward, reward, convert, one_layer_model, monkeypatch, capsys
+):
+    write_data()
+    Path("reward.py").write_text(BATCHED)
+    own = ["custom_reward_function.path=reward.py", "custom_reward_function.name=score"]
+    own += ["+custom_reward_function.reward_kwargs.bonus=3", "reward_model.reward_manager=batch"]
+    _, report = convert(*ARGUMENTS, f"actor_rollout_ref.model.path={one_layer_model}", *own * own_reward)
+    assert list(report["unmatched"]) == ["data_source"] * (not own_reward)
+    assert not Path("checkpoints").exists()
+
+    scripted.sums(monkeypatch)
+    assert not command.in_process(capsys, *shlex.split(report["command"])[1:]).status
+    lines = RunFolder(Path("checkpoints/sums/first")).metrics()
+    assert [(line["reward"], line["updates"]) for line in lines if "updates" in line] == [(reward, 2)] * 2
+    assert [line["step"] for line in lines if "dataset" in line] == [0, 2]
+
+
+def test_the_job_has_verls_defaults(convert):
+    write_data()
+    job, report = convert(*ARGUMENTS)
+    assert (job.loss.kl, job.loss.dual_clip, job.optim.weight_decay, job.eval.temperature) == (0.001, 3, 0.01, 0)
+    assert not job.loss.importance_cap and not job.loss.kl_bias_correction and job.memory.gradient_checkpointing
+    assert "actor_rollout_ref.rollout.tensor_model_parallel_size" in report["dropped"]
+    assert "# actor.optim.weight_decay (default)" in Path(report["file"]).read_text()
+
+
+@pytest.mark.parametrize(
+    ("given", "settings", "unmatched"),
+    [
+        ("actor.loss_agg_mode=seq-mean-token-sum-norm", {"loss.average": "constant"}, False),
+        ("actor.loss_agg_mode=seq-mean-token-sum", {"loss.average": "constant"}, True),
+        ("actor.policy_loss.loss_mode=gspo", {"method": "gspo", "loss.clip_low": 0.2, "loss.dual_clip": None}, False),
+        ("actor.clip_ratio_high=null actor.clip_ratio=0.3", {"loss.clip_high": 0.3}, False),
+        ("actor.kl_loss_type=mse", {"loss.kl_bias_correction": True}, False),
+        ("actor.use_kl_loss=False actor.kl_loss_coef=0.1", {"loss.kl": 0}, False),
+        ("actor.grad_clip=0.5", {"optim.max_grad_norm": 0.5}, False),
+        ("actor.optim.lr_warmup_steps_ratio=0.1", {"optim.warmup_ratio": 0.1}, False),
+        ("actor.ppo_epochs=3", {"optim.passes": 3}, False),
+        ("actor.entropy_coeff=0.001", {}, True),
+        ("actor.optim.lr_typo=1", {}, True),
+        ("rollout.n=1", {"rollout.group_size": None}, True),
+        ("model.lora_rank=4", {"model.lora": {"rank": 4, "alpha": 16, "targets": "all-linear"}}, False),
+        ("algorithm.adv_estimator=gae", {"method": "grpo"}, True),
+        ("algorithm.rollout_correction.rollout_is=sequence", {"loss.importance_cap": 2}, False),
+        ("algorithm.filter_groups.enable=True", {"filter.drop_uniform": True}, False),
+        (
+            "reward_model.overlong_buffer.enable=True reward_model.overlong_buffer.len=10",
+            {"length.buffer": 0.25},
+            False,
+        ),
+        ("trainer.total_training_steps=7", {"steps": 7, "epochs": None}, False),
+        ("trainer.default_local_dir=a/${actor_rollout_ref.rollout.n}", {"out": "a/2"}, False),
+    ],
+)
+def test_each_key_is_followed_or_listed(given, settings, unmatched):
+    words = ["actor_rollout_ref." * word.startswith(("actor.", "rollout.", "model.")) + word for word in given.split()]
+    result = forkwise.convert([*ARGUMENTS, "custom_reward_function.path=r.py", *words])
+    assert {key: result.settings.get(key) for key in settings} == settings
+    assert list(result.unmatched) == [words[0].partition("=")[0]] * unmatched
+
+
+@pytest.mark.parametrize(("source", "task"), [("taco", {"scoring": "fraction"}), ("countdown", None)])
+def test_the_scorer_follows_the_data_source(source, task, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_data(source)
+    result = forkwise.convert(ARGUMENTS)
+    assert result.settings["task"].items() >= task.items() if task else "task" not in result.settings
+    assert source in result.unmatched["data_source"]
+
+
+def test_a_yaml_is_read_by_hydras_flags_and_then_overridden(convert):
+    Path("mine.yaml").write_text(
+        "defaults: [ppo_trainer, _self_]\nhydra: {searchpath: [x]}\nalgorithm: {adv_estimator: grpo}\n"
+        "actor_rollout_ref:\n  model: {path: M}\n  rollout: {n: 4}\n  actor: {optim: {lr: 3e-6}}\ntrainer: {nnodes: 2}\n"
+    )
+    job, report = convert("--config-path=.", "--config-name=mine", "actor_rollout_ref.rollout.n=6")
+    assert (job.optim.lr, job.rollout.group_size, job.optim.mini_batches) == (3e-6, 6, 4)
+    assert report["command"].startswith("torchrun --nnodes 2 --nproc-per-node 8 ")
+    assert set(report["unmatched"]) == {"data.train_files", "data_source"}

@@ -1,0 +1,69 @@
+import re
+
+import pytest
+import reasoning_gym
+
+import forkwise
+from forkwise import Response, UserError
+from forkwise.data.problem_sets import load_train_and_eval
+from forkwise.data.settings import DataSettings
+from forkwise.integrations.reasoning_gym import ReasoningGymTask
+from forkwise.scheduling import run
+from forkwise.trainer.folder import RunFolder
+from tests import scripted
+
+
+def problems(**settings):
+    task = ReasoningGymTask(**{"train_size": 6, "eval_size": 2} | settings)
+    train, [held_out] = load_train_and_eval(task, DataSettings())
+    return task, train.problems, held_out.problems
+
+
+@pytest.mark.parametrize("name", ["leg_counting", "countdown", "mini_sudoku", "n_queens", "graph_color"])
+def test_an_answer_gets_reasoning_gyms_own_score(name):
+    task, train, _ = problems(names=name)
+    own = reasoning_gym.create_dataset(name, seed=0, size=8)
+    for problem in train:
+        entry = own[problem.columns["entry"]]
+        assert problem.question.startswith(entry["question"].strip())
+        for answer in (str(entry["answer"]), f"Maybe {entry['answer']}", "1 / 0"):
+            verdict = run(task.verify(problem, Response(f"<answer>0</answer> No: <answer>{answer}</answer>")))
+            assert verdict.reward == own.score_answer(answer.strip(), entry)
+        assert run(task.verify(problem, Response(str(entry["answer"])))).reward == 0
+
+
+def test_tasks_are_mixed_and_no_held_out_problem_is_trained_on():
+    config = {"chain_sum": {"min_terms": 1, "max_terms": 1, "max_digits": 1}}
+    _, train, held_out = problems(names=["chain_sum", "leg_counting"], config=config, train_size=40, eval_size=8)
+    assert [each.columns["data_source"] for each in held_out] == ["chain_sum", "leg_counting"] * 4
+    assert len(train) < 40 and not {each.prompt for each in train} & {each.prompt for each in held_out}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"names": "leg_countin"}, "leg_counting"),
+        ({"names": "leg_counting", "config": {"legs": 1}}, "legs"),
+        ({"names": ["leg_counting", "gcd"], "config": {"max_animals": 3}}, "a table for each name"),
+    ],
+)
+def test_a_mistake_is_named(settings, message):
+    with pytest.raises(UserError, match=message):
+        problems(**settings)
+
+
+def test_a_job_trains_with_forks(quick_job, monkeypatch):
+    def respond(request):
+        total = sum(map(int, re.findall(r"-?\d+", request.prompt.replace("- ", "-"))))
+        return f"So <answer>{total if scripted.alternating(request.place) else 'none'}</answer>"
+
+    scripted.script(monkeypatch, respond)
+    job = {key: quick_job[key] for key in ("model", "model.dtype", "problems_per_step", "out")}
+    job |= {"task": {"kind": "reasoning-gym", "names": "chain_sum", "train_size": 4, "eval_size": 2}}
+    folder = forkwise.train(**job, method="hdl", rollout={"signal": "random"}, steps=1).folder
+    steps = [
+        line
+        for line in RunFolder(forkwise.train(out=folder, resume=True, steps=2).folder).metrics()
+        if "updates" in line
+    ]
+    assert [step["accuracy"] for step in steps] == [0.5, 0.5] and all(step["grad_norm"] > 0 for step in steps)
