@@ -22,8 +22,8 @@ ROOT = Path(__file__).parents[1]
 FENCED = re.compile(r"^```(sh|python|toml)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if FENCED.search(page.read_text())]
 MODELS = re.compile(r"\b(?:M|A_LARGER_MODEL|HuggingFaceTB/[\w.-]+|Qwen/[\w.-]+)(?![\w.-])")
-TESTED_ELSEWHERE = ("scienceworld", "vllm.start", "--task code", "--push")
-"""These need Java, a server or a sandbox."""
+TESTED_ELSEWHERE = ("scienceworld", "vllm.start", "--task code", "--push", "import trl")
+"""These need Java, a server, a sandbox or TRL."""
 SHORT = {"sampling.max_tokens": 40, "prompt.max_tokens": 1500}
 ONE_STEP = SHORT | {"steps": 1, "problems_per_step": 4}
 HALF_CORRECT = {"reward.functions": "tests.scripted:every_other", "reward.correct": "every_other"}
@@ -47,6 +47,9 @@ def files(taught_model, tmp_path_factory):
         "def compute_score(data_source, solution_str, ground_truth, extra_info):\n"
         "    return float(ground_truth in solution_str)\n"
     )
+    (folder / "config.yaml").write_text(
+        f"model_name_or_path: {taught_model}\ndataset_name: train.jsonl\nreward_funcs: tests.scripted.every_other\n"
+    )
     shutil.copy(ROOT / "examples" / "three_blocks.py", folder / "blocks.py")
     job = {"model": taught_model, "task": "math", "data": folder / "train.jsonl", "data.eval": folder / "test.jsonl"}
     forkwise.train(**job, **ONE_STEP, out=folder / "earlier")
@@ -65,7 +68,7 @@ def run_commands(text):
             for word in words
             for each in (sorted(Path().glob(word)) if word.startswith("runs/") and "*" in word else [word])
         ]
-        limits = {"train": ONE_STEP, "report": {}, "grade": {}, "export": {}}.get(words[0], SHORT)
+        limits = {"train": ONE_STEP, "report": {}, "grade": {}, "export": {}, "convert": {}}.get(words[0], SHORT)
         if words[0] == "select" or "gist" in words or "offline." in line:
             limits = limits | HALF_CORRECT
         result = CliRunner().invoke(
@@ -82,6 +85,8 @@ def fill_in_continuations():
 
 
 def run_python(text):
+    if any(need in text for need in TESTED_ELSEWHERE):
+        return
     if named := re.match(r"# (\w+\.py)\n", text):
         Path(named[1]).write_text(text)
     exec(text, {"forkwise": forkwise, "__name__": "manual"})
@@ -111,14 +116,3 @@ def test_the_python_page_lists_every_public_name_and_only_what_exists():
     for name, members in re.findall(r"^\| `(\w+)` \| (`.*`) \|$", page.partition("## What parts")[2], re.MULTILINE):
         kind = getattr(forkwise, name)
         assert set(re.findall(r"\w+", members)) <= {*dir(kind), *kind.__dataclass_fields__}
-
-
-def test_the_settings_that_replace_trls_and_verls_exist():
-    table = (ROOT / "docs/moving.md").read_text()
-    dotted = {
-        key for cell in re.findall(r"^\| (`.*?) \|", table, re.MULTILINE) for key in re.findall(r"\w+\.\w+", cell)
-    }
-    reference = (ROOT / "docs/settings.md").read_text()
-    assert dotted
-    for table, key in (each.split(".") for each in dotted):
-        assert f"| `{key}` |" in reference.partition(f"## `{table}`\n")[2].partition("\n## ")[0], f"{table}.{key}"

@@ -1,7 +1,7 @@
 import pytest
-from forkwise.config.trl_names import TRL_NAMES
 
 from forkwise import UserError
+from forkwise.config.foreign_names import TRL_NAMES
 from forkwise.config.merging import parse_assignments
 from forkwise.methods.registry import load_config
 from forkwise.trainer.folder import RunFolder

@@ -89,7 +89,7 @@ def test_the_job_has_verls_defaults(convert):
         ("rollout.n=1", {"rollout.group_size": None}, True),
         ("model.lora_rank=4", {"model.lora": {"rank": 4, "alpha": 16, "targets": "all-linear"}}, False),
         ("algorithm.adv_estimator=gae", {"method": "grpo"}, True),
-        ("algorithm.rollout_correction.rollout_is=sequence", {"loss.importance_cap": 2}, False),
+        ("algorithm.rollout_correction.rollout_is=sequence", {"loss.importance_mode": "sequence_truncate"}, False),
         ("algorithm.filter_groups.enable=True", {"filter.drop_uniform": True}, False),
         (
             "reward_model.overlong_buffer.enable=True reward_model.overlong_buffer.len=10",
@@ -119,7 +119,8 @@ def test_the_scorer_follows_the_data_source(source, task, tmp_path, monkeypatch)
 def test_a_yaml_is_read_by_hydras_flags_and_then_overridden(convert):
     Path("mine.yaml").write_text(
         "defaults: [ppo_trainer, _self_]\nhydra: {searchpath: [x]}\nalgorithm: {adv_estimator: grpo}\n"
-        "actor_rollout_ref:\n  model: {path: M}\n  rollout: {n: 4}\n  actor: {optim: {lr: 3e-6}}\ntrainer: {nnodes: 2}\n"
+        "actor_rollout_ref:\n  model: {path: M}\n  rollout: {n: 4}\n  actor: {optim: {lr: 3e-6}}\n"
+        "trainer: {nnodes: 2}\n"
     )
     job, report = convert("--config-path=.", "--config-name=mine", "actor_rollout_ref.rollout.n=6")
     assert (job.optim.lr, job.rollout.group_size, job.optim.mini_batches) == (3e-6, 6, 4)

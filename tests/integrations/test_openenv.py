@@ -85,9 +85,14 @@ def test_a_mistake_is_named(url, tokenizer, monkeypatch):
 
 
 def test_a_job_trains_with_forks(url, quick_job, monkeypatch, caplog):
-    scripts.script(monkeypatch, lambda request: "" if request.written else "3" if request.place[2] == 0 else "4")
+    def respond(request):
+        if "Not " in request.prompt and request.place[2] == 0:
+            return "" if request.written else str(3 + int(request.prompt.split("game ")[1].split(".")[0]) % 2)
+        return "no idea"
+
+    scripts.script(monkeypatch, respond)
     job = {key: quick_job[key] for key in ("model", "model.dtype", "problems_per_step", "out")}
     job |= {"task": {"kind": "openenv", "url": url("text", 4), "workers": 4, "eval_size": 2}}
     before, step, after = RunFolder(forkwise.train(**job, method="hdl", steps=1).folder).metrics()
-    assert (step["accuracy"], step["forks/diverged"]) == (0.5, 0) and step["grad_norm"] > 0
+    assert (step["reward"], step["forks/diverged"]) == (0.3, 0) and step["grad_norm"] > 0
     assert before["dataset"] == after["dataset"] and "also trained on" not in caplog.text

@@ -56,6 +56,7 @@ def config_for(folder, **changes):
     changes = {"num_iterations": 2} | changes
     return trl.GRPOConfig(
         output_dir=str(folder / "trl"),
+        seed=0,
         use_cpu=True,
         bf16=False,
         model_init_kwargs={"dtype": "float32"},

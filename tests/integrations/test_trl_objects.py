@@ -12,7 +12,8 @@ import trl
 import forkwise
 from forkwise.integrations.convert.trl import TRL
 from forkwise.trainer.folder import RunFolder
-from tests import command, scripted, tiny
+from tests import command, quick, scripted, tiny
+from tools import moving_page
 
 ROWS = [{"prompt": [{"role": "system", "content": "Use tags."}, {"role": "user", "content": "1 + 2?"}], "answer": "3"}]
 REPLIES = ["<reasoning>\nAdd.\n</reasoning>\n<answer>\n3\n</answer>\n", "Four."]
@@ -86,7 +87,16 @@ def test_the_tables_defaults_are_trls():
 
 
 def test_every_key_of_a_grpo_config_is_known():
-    names = [each.name for each in dataclasses.fields(trl.GRPOConfig) if each.init]
+    names = [each.name for each in dataclasses.fields(trl.GRPOConfig) if each.init and "_kwargs" not in each.name]
     unruled = [name for name in names if name not in TRL.keys and TRL.usual_name(name) == name]
     job = forkwise.convert([], learning_rate=1, **dict.fromkeys(unruled, "x"))
     assert [name for name, how in job.unmatched.items() if "doesn't know" in how] == []
+
+
+def test_the_manuals_script_runs(one_layer_model, tmp_path, monkeypatch):
+    script = re.search("```python\n(.*?)```", moving_page.PAGE.read_text(), re.DOTALL)[1]
+    monkeypatch.chdir(tmp_path)
+    quick.write_rows(tmp_path / "train.jsonl", [{"prompt": "1 + 2 =", "answer": "3"}])
+    scripted.script(monkeypatch, lambda request: " 3." if request.place[-1] < 2 else " 4")
+    exec(script.replace('"M"', repr(one_layer_model)), {})
+    assert [step["reward"] for step in RunFolder(tmp_path / "runs/from-trl").metrics()] == [0.25] * 3

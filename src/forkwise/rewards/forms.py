@@ -17,7 +17,7 @@ def name_of(function: Callable[..., Any]) -> str:
 def form_of(function: Callable[..., Any]) -> Form:
     signature = inspect.signature(function)
     names = list(signature.parameters)
-    if {"completions", "completion_ids", "prompts"}.intersection(names):
+    if {"completions", "completion_ids", "prompts", "environments"}.intersection(names):
         return "trl"
     if {"solution_str", "solution_strs"}.intersection(names):
         return "verl"

@@ -28,7 +28,9 @@ _UNSUPPORTED = {
     "load_in_8bit": (False, 'the weights are not quantised. model.quantize = "4bit" is the nearest'),
     "lora_modules_to_save": ([], "only the adapter trains"),
     "multi_objective_aggregation": ("sum_then_normalize", "rewards are summed, and then normalised"),
+    "neftune_noise_alpha": (None, "embeddings get no noise"),
     "off_policy_mask_threshold": (None, "no response is masked for being off-policy"),
+    "optim_args": (None, "AdamW has only the settings in [optim]"),
     "repetition_penalty": (1, "sampling has no repetition penalty"),
     "resume_from_checkpoint": (False, "the job starts anew. To start from a checkpoint's weights, give it as --model"),
     "router_aux_loss_coef": (0, "there is no loss for an MoE's router"),
@@ -37,6 +39,7 @@ _UNSUPPORTED = {
     "use_adaptive_entropy": (False, "there is no entropy bonus. loss.entropy_target gives a similar one"),
     "use_dora": (False, "the adapter is a plain LoRA"),
     "vllm_importance_sampling_clip_min": (None, "importance weights have no lower bound"),
+    "vllm_structured_outputs_regex": (None, "sampling is not constrained"),
 }
 _IRRELEVANT = {
     "forkwise has its own logs, and a report": "log_* logging_* num_completions_to_print disable_tqdm run_name "
@@ -53,8 +56,10 @@ _IRRELEVANT = {
     "vllm_device vllm_dtype",
     "forkwise loads, evaluates and saves in its own way": "dataloader_* dataset_num_proc *streaming data_seed do_* "
     "remove_unused_columns per_device_eval_batch_size eval_* batch_eval_metrics overwrite_output_dir save_* "
-    "metric_for_best_model greater_is_better ignore_data_skip enable_jit_checkpoint",
-    "No effect in this job": "disable_dropout lora_task_type ref_model_* sapo_* vespo_* entropy_coef_* entropy_target",
+    "metric_for_best_model greater_is_better ignore_data_skip enable_jit_checkpoint "
+    "restore_callback_* auto_find_batch_size",
+    "No effect in this job": "disable_dropout lora_task_type ref_model_* sapo_* vespo_* entropy_coef_* entropy_target "
+    "label_* length_column_name optim_target_modules prediction_loss_only train_sampling_strategy",
 }
 
 

@@ -78,6 +78,12 @@ def has_text_prompts(source: Source) -> bool | None:
     return isinstance(row.get(source["dataset_prompt_column"]), str)
 
 
+def _prompt_column(source: Source) -> str | None:
+    """An environment may write the whole prompt, so its data needs no such column."""
+    is_optional = source.has("environment_factory") and not source.has("dataset_prompt_column")
+    return source["dataset_prompt_column"] if _train(source) and not is_optional else None
+
+
 def _max_prompt_tokens(source: Source) -> int | None:
     if "max_prompt_length" in source.nulls or not source["max_prompt_length"]:
         return None
@@ -92,7 +98,7 @@ RULES: dict[str, Rule] = {
     "data.split": _split,
     "data.eval_split": _eval_split,
     "data.held_out": lambda source: source["test_split_size"] if source.has("datasets") else None,
-    "data.prompt_column": lambda source: source["dataset_prompt_column"] if _train(source) else None,
+    "data.prompt_column": _prompt_column,
     "prompt.max_tokens": _max_prompt_tokens,
     "eval.samples": _eval_samples,
 }
