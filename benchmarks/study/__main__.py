@@ -1,84 +1,65 @@
-"""Runs every method beside its paper's baselines, and writes the tables and the plots.
+"""Makes each bed's starting model, and checks its gates. It trains no arm: `forkwise compare` does.
 
-    pip install matplotlib
-    python -m benchmarks.study runs/study
-
-After a kill, the same command resumes. Each finished run is a line of OUT/results.jsonl, and is not run again.
+python -m benchmarks.study
+python -m forkwise compare benchmarks/study/hdl.toml --out runs/study/hdl    # and the four others
+python -m benchmarks.study.tables runs/study
 """
 
-import argparse
 import json
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor, as_completed
+import sys
 from pathlib import Path
 
-from benchmarks.study import plots, tables
-from benchmarks.study.design import EXPERIMENTS
-from benchmarks.study.runs import TUNING_SEED, Run, prepare, start_worker, train_arm
+import forkwise
+from benchmarks.study import starts
+from benchmarks.study.beds.base import Gate
+from benchmarks.study.tables import METHODS
+from forkwise.config.merging import read_toml
+from forkwise.files import replacing
+from forkwise.methods.registry import load_config
+from forkwise.rollouts import explorer_for
+from forkwise.scheduling import run
+from forkwise.trainer.resources import open_resources
+
+STARTS = Path("runs/study/starts")
 
 
-class Study:
-    def __init__(self, out, workers):
-        self.out, self.workers, self.file = out, workers, out / "results.jsonl"
-        self.results = list(map(json.loads, self.file.read_text().splitlines())) if self.file.exists() else []
-        self.starts = {}
-
-    def run(self, experiments):
-        arms = [(experiment, arm) for experiment in experiments for arm in experiment.arms]
-        self._finish([run for experiment, arm in arms for run in self._tuning(experiment, arm)])
-        self._finish(
-            [
-                Run(experiment, arm, self._best_rate(experiment, arm), seed)
-                for experiment in experiments
-                for seed in range(1, experiment.seeds + 1)
-                for arm in experiment.arms
-            ]
-        )
-
-    def _tuning(self, experiment, arm):
-        return [Run(experiment, arm, rate, TUNING_SEED) for rate in experiment.rates if len(experiment.rates) > 1]
-
-    def _best_rate(self, experiment, arm):
-        """Returns the learning rate with the best final reward: accuracy, minus the Brier score if there is one."""
-        last = {run.rate: self._result(run)["curve"][-1] for run in self._tuning(experiment, arm)}
-        return max(
-            last, key=lambda rate: last[rate]["accuracy"] - last[rate].get("brier", 0), default=experiment.rates[0]
-        )
-
-    def _result(self, run):
-        return next((each for each in self.results if run.key.items() <= each.items()), None)
-
-    def _finish(self, runs):
-        runs = [run for run in runs if not self._result(run)]
-        for experiment in {run.experiment.name: run.experiment for run in runs}.values():
-            self.starts[experiment.name] = self.workers.submit(prepare, experiment, self.out).result()
-        jobs = [self.workers.submit(train_arm, run, self.starts[run.experiment.name], self.out) for run in runs]
-        for done, job in enumerate(as_completed(jobs), start=1):
-            self.results.append(result := job.result())
-            with self.file.open("a") as file:
-                print(json.dumps(result), file=file)
-            print(f"{done} of {len(jobs)}: {result['experiment']}, {result['arm']}, seed {result['seed']}", flush=True)
+def gates_of(job):
+    config = load_config(None, job)
+    if not (model := Path(config.model.name)).exists():
+        with replacing(model) as partial:
+            starts.teach(config.task, partial)
+    with open_resources(config) as loaded:
+        problems = enumerate(loaded.evals[0].problems)
+        explorers = [explorer_for(each, loaded.policy, loaded.grader, ("gate", index)) for index, each in problems]
+        return run(config.task.gates(explorers))
 
 
-def main():
-    named = {each.name: each for each in EXPERIMENTS}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("out", type=Path)
-    parser.add_argument("--only", nargs="+", choices=named, default=list(named), help="some of the experiments")
-    parser.add_argument("--cores", type=int, default=2, help="how many runs to train at once")
-    options = parser.parse_args()
-    experiments = [named[name] for name in options.only]
-    workers = ProcessPoolExecutor(options.cores, multiprocessing.get_context("spawn"), start_worker)
-    try:
-        study = Study(options.out, workers)
-        study.run(experiments)
-    finally:
-        workers.shutdown(cancel_futures=True)
-    tested = [each for each in study.results if each["seed"] != TUNING_SEED]
-    (options.out / "tables.md").write_text(tables.page(experiments, tested), encoding="utf-8")
-    plots.save(experiments, tested, options.out / "curves.svg")
-    print(f"Wrote tables.md and curves.svg in {options.out}")
+def pool_gates(job):
+    """Samples GIST's pool, and makes each offline arm's selection from it."""
+    pool = forkwise.select(**job, offline={"chunk": 64}, out=STARTS / "pool")
+    everything = {"pool": str(pool.folder), "prompts": "all", "tokens": "all"}
+    forkwise.select(offline=everything | {"responses": "all"}, out=STARTS / "pool-bolt")
+    correct = forkwise.select(
+        offline=everything | {"responses": "rft", "weights": "uniform"}, out=STARTS / "pool-correct"
+    )
+    check = {"method": "sft", "offline.selection": str(correct.folder), "optim.lr": 5e-4, "steps": 20, "seed": 2000}
+    trained = forkwise.train(**job | check, out=STARTS / "pool-check", resume=True)
+    gain = trained.accuracy_after["held-out"] - trained.accuracy_before["held-out"]
+    return [
+        Gate("eligible prompts", pool.funnel.eligible_prompts, low=1500),
+        Gate("accuracy that 20 steps of plain rejection sampling add", gain, low=0.05),
+    ]
+
+
+def main(methods):
+    for method in methods:
+        job = read_toml(Path(__file__).with_name(f"{method}.toml"))
+        del job["compare"]
+        gates = gates_of(job) + (pool_gates(job) if method == "gist" else [])
+        (STARTS / f"{method}.json").write_text(json.dumps([gate._asdict() for gate in gates]))
+        for gate in gates:
+            print(f"{method}: {gate.name} is {gate.value:.4g}, which {'passes' if gate.passed else 'FAILS'}")
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:] or METHODS)

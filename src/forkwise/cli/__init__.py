@@ -14,6 +14,7 @@ from forkwise import terminal
 from forkwise.allocator import allow_tuning
 from forkwise.cli import (
     baselines,
+    compare,
     convert,
     direction,
     doctor,
@@ -31,6 +32,7 @@ from forkwise.errors import UserError
 _COMMANDS = {
     "train": train,
     "convert": convert,
+    "compare": compare,
     "preview": preview,
     "grade": grade,
     "eval": eval,

@@ -4,10 +4,13 @@ import contextlib
 import json
 import logging
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, TextIO
 
 import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
 
 from forkwise import terminal
 
@@ -43,6 +46,16 @@ def stdout_to_stderr() -> contextlib.redirect_stdout[TextIO]:
 def show(text: object) -> None:
     if not terminal.console.quiet:
         print(terminal.plain(text))
+
+
+def show_table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """Prints a table at its full width, since a figure that is cut or wrapped would mislead."""
+    table = Table(*headers, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for row in rows:
+        table.add_row(*map(terminal.plain, row))
+    stdout = Console(markup=False, emoji=False, highlight=False)
+    table.width = stdout.measure(table, options=stdout.options.update_width(1000)).maximum
+    stdout.print(table, crop=False)
 
 
 def show_missing_scores(figures: Mapping[str, Any]) -> None:

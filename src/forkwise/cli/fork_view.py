@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
+from forkwise.analysis.gain import Gain
+from forkwise.cli.common import show_table
 from forkwise.terminal import plain
 from forkwise.trajectories import Problem
 
@@ -77,14 +77,23 @@ def _outcome(member: Record) -> Text:
 
 
 def show_ranking(rows: Sequence[Record]) -> None:
-    headers = ("signal", "error [95%]", "behind the best [95%]", "shift", "generated", "read", "seconds")
-    table = Table(*headers, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for row in rows:
+    def cells(row: Record) -> list[str]:
         intervals = (
             f"{row[key]:.3f} [{row[f'{key}_low']:.3f}, {row[f'{key}_high']:.3f}]" for key in ("error", "behind")
         )
         costs = ("" if row[key] is None else f"{row[key]:,.{digits}f}" for key, digits in _COST_DIGITS.items())
-        table.add_row(plain(row["signal"]), *intervals, f"{row['shift']:.3f}", *costs)
-    table.width = _stdout.measure(table, options=_stdout.options.update_width(1000)).maximum
-    _stdout.print(table, crop=False)
+        return [row["signal"], *intervals, f"{row['shift']:.3f}", *costs]
+
+    headers = ("signal", "error [95%]", "behind the best [95%]", "shift", "generated", "read", "seconds")
+    show_table(headers, list(map(cells, rows)))
     _stdout.print("A lower error is better, and so is a higher shift. Tokens and seconds are per chain.")
+
+
+def show_gains(gains: Sequence[Gain]) -> None:
+    def cells(each: Gain) -> list[str]:
+        gain = "" if each.gain_low is None else f"{each.gain:.2f} [{each.gain_low:.2f}, {each.gain_high:.2f}]"
+        return [each.signal, gain, f"{each.variance:.3f}", f"{each.generated:.0f}", f"{each.seconds:.2f}"]
+
+    show_table(("signal", "gain [95%]", "variance", "signal's tokens", "time, over random"), list(map(cells, gains)))
+    for each in gains:
+        _stdout.print(plain(each.verdict), soft_wrap=True)

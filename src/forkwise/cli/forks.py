@@ -18,8 +18,9 @@ def command(
     ] = None,
     method: Annotated[str | None, typer.Option(help="Fork as hdl (default) or belief-shift does.")] = None,
     limit: Annotated[
-        int | None, typer.Option(min=1, help="How many problems. By default 4, or 64 with --rank.")
+        int | None, typer.Option(min=1, help="How many problems. By default 4, or 64 with --gain or --rank.")
     ] = None,
+    gain: Annotated[bool, typer.Option("--gain", help="Measure whether a signal's forks beat random ones.")] = False,
     rank: Annotated[bool, typer.Option("--rank", help="Rank the signals against Monte Carlo value curves.")] = False,
     samples: Annotated[
         int | None, typer.Option(min=1, help="With --rank, completions per boundary. By default, 16.")
@@ -36,18 +37,27 @@ def command(
     as_json: common.Json = False,
     debug: common.Debug = False,
 ) -> None:
-    """Show where a signal would fork a model's responses, or rank the fork signals."""
+    """Show where a signal would fork a model's responses, or measure the fork signals."""
     from forkwise.analysis.ranking import FEWEST_BOUNDARIES, RankingSettings
     from forkwise.cli import fork_view
-    from forkwise.jobs.forks import rank_forks, show_forks
+    from forkwise.jobs.forks import fork_gains, rank_forks, show_forks
 
     flags = {"model": model, "task": task, "data": data, "data.limit": limit, "method": method}
     settings = common.settings(assignments, **flags, seed=seed, out=out)
     ranking = common.settings(None, samples=samples, boundaries=boundaries, keep=keep)
     if ranking and not rank:
         raise UserError(f"--{next(iter(ranking))} can only be used with --rank.")
+    if rank and gain:
+        raise UserError("Choose either --gain or --rank.")
 
-    if rank:
+    if gain:
+        with common.stdout_to_stderr():
+            page, gains = fork_gains(signal or [], settings)
+        if as_json:
+            common.show_json({"page": page, "gains": [asdict(each) | {"verdict": each.verdict} for each in gains]})
+        else:
+            fork_view.show_gains(gains)
+    elif rank:
         with common.stdout_to_stderr():
             page, ranked = rank_forks(signal or [], settings, RankingSettings(**ranking))
         counts = {"curves": len(ranked.groups), "flat": ranked.flat, "short": ranked.short}

@@ -44,7 +44,7 @@ def load(schema: type[Schema], recipe: Recipe, flags: Mapping[str, Any], base: T
     if base and base.get("method") == method:
         preset = {}  # The base already includes the preset, and any overrides of it.
     try:
-        return schema.model_validate(functools.reduce(_merge, [preset, file, given], base or {}))
+        return schema.model_validate(functools.reduce(merge, [preset, file, given], base or {}))
     except ValidationError as error:
         raise UserError(explain(error)) from error
 
@@ -141,7 +141,8 @@ def _without_algorithm(file: Table, method: str) -> Table:
     return kept
 
 
-def _merge(lower: Table, upper: Table) -> Table:
+def merge(lower: Table, upper: Table) -> Table:
+    """Returns two layers of expanded settings as one."""
     if upper.keys() & {"steps", "epochs"}:
         lower = {key: value for key, value in lower.items() if key not in ("steps", "epochs")}
     return _merge_values(lower, upper)

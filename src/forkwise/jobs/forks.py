@@ -1,12 +1,13 @@
-"""`forkwise forks`: shows where signals would fork a model's chains, or ranks the signals. It trains nothing."""
+"""`forkwise forks`: shows where signals would fork a model's chains, or measures the signals. It trains nothing."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from forkwise import metrics
+from forkwise.analysis.gain import Gain, measure_gains
 from forkwise.analysis.ranking import Ranking, RankingSettings, rank_signals
 from forkwise.config.merging import Table, parse_assignments
 from forkwise.config.schema import Config
@@ -67,6 +68,16 @@ def rank_forks(signals: Sequence[str], settings: Mapping[str, Any], ranking: Ran
         records = [group_record(group, explorers[0].policy.chat) for group in ranked.groups]
     write_groups(page, "Fork signals against value curves", records, {"Ranking": json_values(ranked.rows)})
     return page, ranked
+
+
+def fork_gains(signals: Sequence[str], settings: Mapping[str, Any]) -> tuple[Path, list[Gain]]:
+    """Returns the page's path, and each signal's gain over random forks."""
+    config, strategies = _configure(signals, {"method": "hdl", "data.limit": _PROBLEMS_RANKED}, settings)
+    page = _page_path(config.out)
+    with _open_explorers(config) as explorers:
+        gains = measure_gains(strategies, explorers)
+    write_groups(page, "Fork signals against random forks", [], {"Gain": list(map(asdict, gains))})
+    return page, gains
 
 
 def _configure(

@@ -14,6 +14,9 @@ from forkwise.report.series import series_of
 from forkwise.report.settings import ReportSettings
 from forkwise.report.trees import embed_groups, entry_of
 
+Tables = Mapping[str, Sequence[Mapping[str, Any]]]
+"""Each table's rows, by its title."""
+
 _RUNS, _GROUPS = "runs", "groups"
 _SPARE_BYTES = 100
 """Space reserved for the fields of `EmbeddedGroups` other than its entries."""
@@ -35,8 +38,10 @@ class Report:
     """The runs that the page leaves out, each with the run that it repeats."""
 
 
-def write_report(runs: Sequence[Path], out: Path, settings: ReportSettings | None = None) -> Report:
-    """Writes the report of one or more runs, which may still be running."""
+def write_report(
+    runs: Sequence[Path], out: Path, settings: ReportSettings | None = None, tables: Tables | None = None
+) -> Report:
+    """Writes the report of one or more runs, which may still be running. Any `tables` come first."""
     settings, histories = settings or ReportSettings(), read_histories(runs)
     summaries, experiments = {history.name: history.summary() for history in histories}, experiments_of(histories)
     copies = {copy: original for each in experiments for copy, original in each.copies.items()}
@@ -48,6 +53,7 @@ def write_report(runs: Sequence[Path], out: Path, settings: ReportSettings | Non
             "copies": copies,
             "series": series_of(experiments),
             "target": settings.target,
+            "tables": tables or {},
         }
     )
     room = settings.max_mb * 1e6 - len(page(_RUNS, data, charts=True)) - _SPARE_BYTES
@@ -68,7 +74,7 @@ def write_groups(
     out: Path,
     title: str,
     records: Sequence[Mapping[str, Any]],
-    tables: Mapping[str, Sequence[Mapping[str, Any]]] | None = None,
+    tables: Tables | None = None,
 ) -> None:
     """Writes a page with some tables, and the trees of groups that belong to no run."""
     data = {"title": title, "tables": json_values(tables or {}), "entries": [entry_of([record]) for record in records]}

@@ -43,6 +43,10 @@ class Branching(Strategy, Settings):
     def group_size(self) -> int:
         return self.roots * (1 + sum(self.continuations))
 
+    @property
+    def forks_at_lines(self) -> bool:
+        return self.candidates == "lines" or (self.candidates == "auto" and self.signal.prefers_lines)
+
     async def sample(self, explorer: Explorer) -> list[Group]:
         with explorer.pinning() as pinning:
             members = await self._branch(await pinning.roots(self.roots), explorer)
@@ -71,7 +75,7 @@ class Branching(Strategy, Settings):
         positions = searched = forkable[: math.ceil(self.span * len(forkable))]
         if not len(searched):
             return []
-        if self.candidates == "lines" or (self.candidates == "auto" and self.signal.prefers_lines):
+        if self.forks_at_lines:
             positions = thinned(np.intersect1d(searched, line_starts(root, explorer.policy.chat)), self.max_lines)
             if len(positions) < 2:
                 return [ForkPoint(int(searched[len(searched) // 2]), math.nan, sum(self.continuations))]

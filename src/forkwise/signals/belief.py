@@ -2,16 +2,26 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 from pydantic import Field
 
 from forkwise.models.chat import ChatFormat
+from forkwise.models.tree import shared_length
 from forkwise.settings import Settings
 from forkwise.signals.base import Scores, Signal
 from forkwise.tasks.base import Task
 from forkwise.trajectories import Floats, Indices, Rollout, Tokens
+
+
+class Interruption(NamedTuple):
+    context: Tokens
+    """The tokens before the model's answer. They end with as much of the suffix as merges with no answer."""
+    rest: str
+    """The suffix's other text, with which an answer's first token starts."""
+    answers: list[Tokens]
+    """For each answer that was given, its tokens after the context."""
 
 
 class BeliefShift(Signal, Settings):
@@ -25,17 +35,28 @@ class BeliefShift(Signal, Settings):
     def suited_to(self, task: Task) -> Self:
         return self.model_copy(update={"suffix": self.suffix or task.probe_suffix})
 
-    def interrupted(self, root: Rollout, positions: Indices, chat: ChatFormat, room: int) -> list[Tokens]:
-        """Returns the tokens up to each position plus the suffix. It stops once `room` more tokens wouldn't fit."""
+    def interrupted(
+        self, root: Rollout, positions: Indices, chat: ChatFormat, answers: Sequence[str], room: int
+    ) -> list[Interruption]:
+        """Interrupts the root at each position. It stops once `room` more tokens wouldn't fit."""
         text = self.suffix or Task.probe_suffix
-        in_line, on_new_line = chat.tokenize(text), chat.tokenize(text.removeprefix("\n"))
-        contexts = (
-            root.prompt_tokens
-            + root.tokens[:at]
-            + (on_new_line if "\n" in chat.decode([root.tokens[at - 1]]) else in_line)
-            for at in positions
+        in_line, on_new_line = (_split(each, answers, chat) for each in (text, text.removeprefix("\n")))
+
+        def interrupt(at: int) -> Interruption:
+            suffix = on_new_line if "\n" in chat.decode([root.tokens[at - 1]]) else in_line
+            return suffix._replace(context=root.prompt_tokens + root.tokens[:at] + suffix.context)
+
+        return list(
+            itertools.takewhile(lambda each: len(each.context) + room <= chat.context, map(interrupt, positions))
         )
-        return list(itertools.takewhile(lambda context: len(context) + room <= chat.context, contexts))
+
+
+def _split(suffix: str, answers: Sequence[str], chat: ChatFormat) -> Interruption:
+    """Tokenises the suffix and each answer together, since a token such as " -" may hold a part of both."""
+    alone, together = chat.tokenize(suffix), [chat.tokenize(suffix + answer) for answer in answers]
+    kept = min(shared_length(alone, each) for each in together)
+    rest = chat.decode(alone).removeprefix(chat.decode(alone[:kept]))
+    return Interruption(alone[:kept], rest, [each[kept:] for each in together])
 
 
 def shifts(beliefs: Sequence[Floats], distance: Callable[[Floats, Floats], float], positions: Indices) -> Scores:

@@ -44,10 +44,10 @@ class Lens(BeliefShift):
     """Scores only this many tokens of a long answer, such as a program."""
 
     async def score(self, root: Rollout, positions: Indices, policy: Policy) -> Scores:
-        answer = policy.chat.tokenize(root.verdict.answer or "")[: self.max_tokens]
-        if not answer:
+        if not (answer := root.verdict.answer):
             return await Probe(suffix=self.suffix).score(root, positions, policy)
-        contexts = self.interrupted(root, positions, policy.chat, len(answer))
-        logprobs = await gather(policy.read(context, answer, LensLogProbs()) for context in contexts)
+        room = min(len(policy.chat.tokenize(answer)) + 1, self.max_tokens)  # One more token may start in the suffix.
+        cuts = self.interrupted(root, positions, policy.chat, [answer], room)
+        logprobs = await gather(policy.read(cut.context, cut.answers[0][:room], LensLogProbs()) for cut in cuts)
         beliefs = [_READOUTS[self.readout](each.sum(axis=0)) for each in logprobs]
         return shifts(beliefs, lambda before, after: float(np.linalg.norm(after - before)), positions)

@@ -1,5 +1,6 @@
 """The probe signal: what the model would answer if it had to stop here. It needs only top log-probabilities."""
 
+import re
 from typing import Self
 
 import numpy as np
@@ -11,9 +12,11 @@ from forkwise.samplers.measures import TopTokens
 from forkwise.samplers.policy import Policy
 from forkwise.scheduling import gather
 from forkwise.signals.base import Scores
-from forkwise.signals.belief import BeliefShift, shifts
+from forkwise.signals.belief import BeliefShift, Interruption, shifts
 from forkwise.tasks.base import Task
 from forkwise.trajectories import Floats, Indices, Place, Rollout, Tokens
+
+_PAST_ANY_ID = 2**20
 
 
 class Probe(BeliefShift):
@@ -27,18 +30,46 @@ class Probe(BeliefShift):
 
     async def score(self, root: Rollout, positions: Indices, policy: Policy) -> Scores:
         length = self.length or Task.probe_length
+        own = root.verdict.answer or "1" * (length == 1)
+        answers = ["1", "-1"] if re.match(r"-?\d", own) else [own]
+        cuts = self.interrupted(root, positions, policy.chat, answers, length + 1)
         beliefs = await gather(
-            _read(context, length, (*root.place, "probe", index), policy)
-            for index, context in enumerate(self.interrupted(root, positions, policy.chat, length))
+            _read(cut, length, (*root.place, "probe", index), policy) for index, cut in enumerate(cuts)
         )
         return shifts(beliefs, _mean_divergence, positions)
 
 
-async def _read(context: Tokens, length: int, place: Place, policy: Policy) -> Floats:
+async def _read(cut: Interruption, length: int, place: Place, policy: Policy) -> Floats:
     """Returns the top tokens at each position of a sampled answer: [length, 2, 20], or fewer rows if it ends early."""
+    if cut.rest and length == 1:
+        return (await _first_after_the_rest(cut, policy))[None]
     answer: Tokens = ()
     if length > 1:
-        answer = (await policy.generate(context, place, SamplingSettings(max_tokens=length - 1))).tokens
+        answer = (await policy.generate(cut.context, place, SamplingSettings(max_tokens=length - 1))).tokens
+    return await _top_tokens(cut.context, answer, policy)
+
+
+async def _first_after_the_rest(cut: Interruption, policy: Policy) -> Floats:
+    """Returns the likeliest starts of an answer [2, 20], given that the model first finishes the suffix.
+
+    A lead, such as " " or " -", says almost nothing yet, so it is followed for one more token.
+    """
+    decode = policy.chat.decode
+    leads = sorted({first for first, *more in cut.answers if more and not re.search(r"\w", decode([first]))})
+    forced: list[Tokens] = [(lead,) for lead in leads]
+    reads = await gather(_top_tokens(cut.context, each, policy) for each in forced or [()])
+    ids, logprobs = reads[0][0]
+    first = dict(zip(ids.astype(int).tolist(), logprobs.tolist(), strict=True))
+    starts = {token: logprob for token, logprob in first.items() if decode([token]).startswith(cut.rest)}
+    for rank, lead in enumerate(leads, start=1):
+        second = reads[rank - 1][1]
+        starts.pop(lead, None)
+        starts |= zip(second[0] + rank * _PAST_ANY_ID, second[1] + first.get(lead, logprobs.min()), strict=True)
+    return np.array(sorted((starts or first).items(), key=lambda start: -start[1])[: len(ids)]).T
+
+
+async def _top_tokens(context: Tokens, answer: Tokens, policy: Policy) -> Floats:
+    """Returns the top tokens at each position of the answer, and at the next unless it has ended."""
     if policy.chat.end_tokens.isdisjoint(answer):
         answer += context[-1:]  # A dummy target: only the distribution that predicts it is used.
         metrics.count("tokens_generated")

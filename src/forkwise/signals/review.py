@@ -18,10 +18,11 @@ def review_prefix(root: Rollout, attempt: str, chat: ChatFormat, instruction: st
 
     A follow-up turn would reuse the root's KV cache, but there a small model tends to deny that it failed.
     """
-    # The instruction comes first, so that all reviews share its prefill.
-    request = (
-        f"{instruction}\n\nProblem:\n{Problem(root.prompt).question}\n\n"
-        f"Attempt:\n{chat.escape_special_tokens(attempt)}\n\n"
-        f"Feedback:\n{chat.escape_special_tokens(root.verdict.feedback)}\n\n"
-    )
+    attempt, feedback = map(chat.escape_special_tokens, (attempt, root.verdict.feedback))
+    request = review_request(instruction, Problem(root.prompt).question, attempt, feedback)
     return chat.encode(request, enable_thinking=False) + chat.tokenize(opening)
+
+
+def review_request(instruction: str, question: str, attempt: str, feedback: str) -> str:
+    """The instruction comes first, so that all reviews share its prefill."""
+    return f"{instruction}\n\nProblem:\n{question}\n\nAttempt:\n{attempt}\n\nFeedback:\n{feedback}\n\n"

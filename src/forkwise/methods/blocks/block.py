@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeFloat
 from forkwise.settings import Function, Settings
 from forkwise.trajectories import Verdict
 
-Baseline = Literal["none", "batch", "group", "ocb", "monte-carlo"]
+Baseline = Literal["none", "batch", "group", "ocb", "ocb-loo", "monte-carlo"]
 
 
 class Block(Settings):

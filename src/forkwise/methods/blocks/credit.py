@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
 
 import numpy as np
 
@@ -57,8 +58,8 @@ def block_advantages(groups: Sequence[Group], index: int, baseline: Baseline) ->
     for group in groups:
         for member in group.members:
             if (reward := _reward(member, index)) is not None:
-                outcomes = tuple(block.outcome for block in member.verdict.blocks[:index])
-                strata[{"group": group, "ocb": (group, outcomes)}.get(baseline)][member] = reward
+                outcomes = _outcomes(member, index)
+                strata[{"group": group, "ocb": (group, outcomes), "ocb-loo": group}.get(baseline)][member] = reward
 
     advantages: dict[Rollout, float] = {}
     for rewards in strata.values():
@@ -67,11 +68,27 @@ def block_advantages(groups: Sequence[Group], index: int, baseline: Baseline) ->
         elif baseline == "monte-carlo":
             values = {member: member.block_values.get(index) for member in rewards}
             advantages |= {member: rewards[member] - value for member, value in values.items() if value is not None}
+        elif baseline == "ocb-loo":
+            advantages |= _against_the_others(rewards, index)
         else:
             advantages.update(zip(rewards, centred(list(rewards.values())).tolist(), strict=True))
         if baseline == "ocb":
             _log_stratum(next(iter(rewards)), index, len(rewards))
     return advantages
+
+
+def _against_the_others(rewards: dict[Rollout, float], index: int) -> dict[Rollout, float]:
+    """OCB with each member left out of its own baseline, which is unbiased. If none is alike, all others count."""
+    advantages = {}
+    for member, reward in rewards.items():
+        others = [other for other in rewards if other is not member]
+        alike = [other for other in others if _outcomes(other, index) == _outcomes(member, index)]
+        advantages[member] = fmean(reward - rewards[other] for other in alike or others or [member])
+    return advantages
+
+
+def _outcomes(member: Rollout, index: int) -> tuple[Hashable, ...]:
+    return tuple(block.outcome for block in member.verdict.blocks[:index])
 
 
 def _reward(member: Rollout, index: int) -> float | None:

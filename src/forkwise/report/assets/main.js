@@ -1,9 +1,10 @@
 // Lays the page out.
 
-const sections = (DATA.runs
-  ? [diagnosticsSection(), summarySection(), curvesSection(), costSection(), calibrationSection(), treesSection()]
-  : [...Object.entries(DATA.tables).map(([title, rows], index) => tableSection(title, rows, index)), treesSection()]
-).filter(Boolean);
+const sections = [
+  ...Object.entries(DATA.tables).map(([title, rows], index) => tableSection(title, rows, index)),
+  ...DATA.runs ? [diagnosticsSection(), summarySection(), curvesSection(), costSection(), calibrationSection()] : [],
+  treesSection(),
+].filter(Boolean);
 const subject = distinct((DATA.runs ?? []).map((run) => `${run.model} on ${run.task}`)).join("; ");
 const links = sections.map((each) => el("a", { href: `#${each.id}` }, each.firstChild.textContent));
 

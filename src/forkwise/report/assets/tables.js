@@ -1,4 +1,4 @@
-// Tables, including the result tables of `forkwise forks` and `forkwise select`.
+// Tables, including the result tables of `forkwise compare`, `forks` and `select`.
 
 /** The first `textual` columns are aligned left. */
 function table(headers, rows, textual = 1) {
@@ -18,7 +18,7 @@ function tableSection(title, rows, index) {
     all.includes(`${key}_low`) && el("small", ` [${number(row[`${key}_low`])}, ${number(row[`${key}_high`])}]`),
   ];
   if (!rows.length) return section(`table-${index}`, title, note("There is nothing to show."));
-  if (!keys.includes("signal")) {
+  if (!keys.includes("signal") && !keys.includes("arm")) {
     return section(`table-${index}`, title, rows.map((row) => tiles(keys.map((key) => [spaced(key), cell(row, key)]))));
   }
   const terms = keys.filter((key) => TERMS.has(key)).map((key) => [el("dt", spaced(key)), el("dd", TERMS.get(key))]);

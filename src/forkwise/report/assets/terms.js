@@ -33,6 +33,8 @@ const TERMS = new Map(Object.entries({
     "better. The oracle knows the curve, so no signal can beat it.",
   behind: "This signal's error minus the best signal's. An interval that contains 0 is a tie.",
   shift: "How far the value moves in the step that the signal would fork first. Higher is better.",
+  gain: "The variance of siblings' rewards for each new token, over that at random points. Above 1, the signal pays.",
+  variance: "The mean variance of the rewards at a fork.",
   generated: "The tokens that the signal samples for one response.",
   read: "The tokens that the signal prefills for one response.",
 }));

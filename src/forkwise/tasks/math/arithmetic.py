@@ -36,7 +36,6 @@ class ArithmeticTask(MathTask):
     eval_size: int = Field(256, ge=1, le=1_000_000)
     """The number of held-out problems."""
 
-    # Tokenizers that split digits give the space before them a token of its own, so the suffix holds it.
     probe_suffix: ClassVar[str] = "\nThe answer is "
 
     def generate(self, split: Split) -> list[Row]:

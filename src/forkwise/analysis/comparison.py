@@ -1,0 +1,92 @@
+"""The outcome of a comparison: each arm's figures, its differences from the baselines, and what they show."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from forkwise.analysis import paired
+from forkwise.analysis.paired import COSTS, FIGURES, Curve, Estimate, Ratio
+
+
+@dataclass(frozen=True)
+class ArmSummary:
+    arm: str
+    tuned: dict[str, Any]
+    """The settings that tuning chose."""
+    reached: int | None
+    """The number of seeds that reached the target."""
+    to_target: dict[str, float]
+    """The mean of each cost over those seeds."""
+    final: dict[str, Estimate]
+    """Empty if runs stop at the target."""
+
+
+@dataclass(frozen=True)
+class Difference:
+    arm: str
+    baseline: str
+    ratios: dict[str, Ratio]
+    final: dict[str, Estimate]
+    verdict: str
+
+
+@dataclass(frozen=True)
+class Comparison:
+    seeds: int
+    start: float
+    """The mean accuracy before training."""
+    target: float | None
+    """None if none was given, and no accuracy above the start was reached by every run."""
+    arms: list[ArmSummary]
+    differences: list[Difference]
+
+
+def summarize(
+    curves: Mapping[str, Sequence[Curve]],
+    tuned: Mapping[str, dict[str, Any]],
+    baselines: Sequence[str],
+    target: float | None,
+    has_finals: bool,
+) -> Comparison:
+    """`curves` has each arm's runs, in the same order of seeds. A baseline is compared only with earlier ones."""
+    every = [curve for own in curves.values() for curve in own]
+    target = target or paired.common_target(every)
+    arms = [_summary(arm, own, tuned[arm], target, has_finals) for arm, own in curves.items()]
+    differences = []
+    for rank, baseline in enumerate(baselines):
+        for arm in (arm for arm in curves if arm not in baselines[: rank + 1]):
+            ratios = paired.ratios(target, curves[arm], curves[baseline]) if target else {}
+            final = paired.differences(curves[arm], curves[baseline]) if has_finals else {}
+            differences.append(Difference(arm, baseline, ratios, final, _verdict(arm, baseline, ratios, final)))
+    return Comparison(
+        len(every) // len(curves), fmean(curve[0]["accuracy"] for curve in every), target, arms, differences
+    )
+
+
+def _summary(
+    arm: str, curves: Sequence[Curve], tuned: dict[str, Any], target: float | None, has_finals: bool
+) -> ArmSummary:
+    reached = [costs for curve in curves if target and (costs := paired.cost_to(target, curve))]
+    means = {cost: fmean(each[cost] for each in reached) for cost in COSTS if reached}
+    figures = [figure for figure in FIGURES if has_finals and all(figure in curve[-1] for curve in curves)]
+    final = {figure: Estimate.of([curve[-1][figure] for curve in curves]) for figure in figures}
+    return ArmSummary(arm, tuned, len(reached) if target else None, means, final)
+
+
+def _verdict(arm: str, baseline: str, ratios: Mapping[str, Ratio], final: Mapping[str, Estimate]) -> str:
+    """Returns a sentence that claims only what an interval shows."""
+    claims = {
+        "seconds": ("reaches the target sooner", "reaches the target later"),
+        "tokens_generated": ("generates fewer tokens on the way", "generates more tokens on the way"),
+        "accuracy": ("ends less accurate", "ends more accurate"),
+    }
+    sides = {name: each.side_of(1) for name, each in ratios.items()} | {
+        name: each.side_of(0) for name, each in final.items()
+    }
+    shown = [pair[sides[name] > 0] for name, pair in claims.items() if sides.get(name)]
+    if not shown:
+        return f"These seeds can't tell {arm} from {baseline}."
+    unclear = [name.replace("_", " ") for name in claims if sides.get(name) == 0]
+    rest = f" These seeds can't tell them apart in {' or '.join(unclear)}." if unclear else ""
+    return f"Beside {baseline}, {arm} {', and '.join(shown)}.{rest}"

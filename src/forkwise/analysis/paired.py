@@ -1,0 +1,99 @@
+"""Compares two arms seed by seed: the cost of reaching a target accuracy, and their last evaluations."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from scipy import stats
+
+Point = Mapping[str, float]
+"""One evaluation: its figures, and each of `COSTS` up to its step."""
+Curve = Sequence[Point]
+
+COSTS = ("seconds", "tokens_generated", "tokens_trained")
+FIGURES = ("accuracy", "ece", "brier")
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A mean over seeds, with its 95% Student's t interval."""
+
+    value: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "Estimate":
+        mean, half = float(np.mean(values)), float(stats.t.ppf(0.975, len(values) - 1) * stats.sem(values))
+        return cls(mean, mean - half, mean + half)
+
+    def side_of(self, tie: float) -> int:
+        """Returns 1 or -1 if the whole interval is above or below `tie`, and otherwise 0."""
+        return (self.low > tie) - (self.high < tie)
+
+
+@dataclass(frozen=True)
+class Ratio(Estimate):
+    """The geometric mean of an arm's cost over its baseline's."""
+
+    bound: Literal["at least", "at most"] | None = None
+    """Set if one of the two missed the target in some seeds. Its whole run then stands in for the higher true cost."""
+
+    def side_of(self, tie: float = 1) -> int:
+        side = super().side_of(tie)
+        return 0 if (self.bound, side) in (("at least", -1), ("at most", 1)) else side
+
+
+def cost_to(target: float, curve: Curve) -> dict[str, float] | None:
+    """Returns the costs where the curve first reaches the target, by linear interpolation. None if it never does."""
+    for before, after in itertools.pairwise([curve[0], *curve]):
+        if after["accuracy"] >= target:
+            share = (
+                (target - before["accuracy"]) / (after["accuracy"] - before["accuracy"]) if after is not before else 0
+            )
+            return {cost: before[cost] + share * (after[cost] - before[cost]) for cost in COSTS}
+    return None
+
+
+def ratios(target: float, arm: Sequence[Curve], baseline: Sequence[Curve]) -> dict[str, Ratio]:
+    """Returns a ratio for each cost that both arms have. It is empty if both missed the target in some seed."""
+    ours, theirs = ([cost_to(target, curve) for curve in curves] for curves in (arm, baseline))
+    if None in ours and None in theirs:
+        return {}
+    bound: Literal["at least", "at most"] | None = "at least" if None in ours else "at most" if None in theirs else None
+    found = {}
+    for cost in COSTS:
+        own, other = (
+            np.array([(reached or curve[-1])[cost] for reached, curve in zip(*side, strict=True)])
+            for side in ((ours, arm), (theirs, baseline))
+        )
+        if own.all() and other.all():
+            logs = Estimate.of(np.log(own / other))
+            found[cost] = Ratio(math.exp(logs.value), math.exp(logs.low), math.exp(logs.high), bound)
+    return found
+
+
+def differences(arm: Sequence[Curve], baseline: Sequence[Curve]) -> dict[str, Estimate]:
+    """Returns the arm's last evaluation minus the baseline's, for each figure that every run has."""
+    return {
+        figure: Estimate.of([own[-1][figure] - other[-1][figure] for own, other in zip(arm, baseline, strict=True)])
+        for figure in FIGURES
+        if all(figure in curve[-1] for curve in (*arm, *baseline))
+    }
+
+
+def common_target(curves: Sequence[Curve]) -> float | None:
+    """Returns the highest whole percent that every run reaches, or None if some run starts there."""
+    target = math.floor(100 * min(max(point["accuracy"] for point in curve) for curve in curves) + 1e-9) / 100
+    return target if target > max(curve[0]["accuracy"] for curve in curves) else None
+
+
+def merit(target: float | None, curves: Sequence[Curve]) -> tuple[float, float]:
+    """Ranks a tuning candidate: by how many runs reach the target and how soon, or else by their last accuracy."""
+    reached = [costs["seconds"] for curve in curves if target and (costs := cost_to(target, curve))]
+    if reached:
+        return len(reached), -float(np.mean(reached))
+    return 0, float(np.mean([curve[-1]["accuracy"] for curve in curves]))

@@ -1,0 +1,95 @@
+"""A comparison's folder: the job, and `results.jsonl`, which has a line for each finished run."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import tomli_w
+from pydantic import TypeAdapter
+from typing_extensions import TypedDict
+
+from forkwise.analysis.paired import COSTS, FIGURES
+from forkwise.config.merging import Table, read_toml
+from forkwise.errors import UserError, check_format
+from forkwise.files import replace_file
+from forkwise.jobs.outputs import is_empty
+from forkwise.json_values import json_line
+from forkwise.trainer.folder import flatten
+from forkwise.trainer.metrics_file import Line
+from forkwise.trainer.records import checked, parse_json, read_text
+
+FORMAT = 1
+
+
+class Result(TypedDict):
+    format: int
+    run: str
+    changes: dict[str, Any]
+    stopped_at: float | None
+    """The target at which the run was ended, if it was."""
+    curve: list[dict[str, float]]
+
+
+def curve_of(lines: Sequence[Line]) -> list[dict[str, float]]:
+    """Returns a point for each evaluated step, with each figure's mean over the evaluation sets."""
+    evaluations = defaultdict(list)
+    for line in lines:
+        if "eval_accuracy" in line:
+            evaluations[line["step"]].append(line | {"accuracy": line["eval_accuracy"]})
+    steps = [line for line in lines if "tokens_trained" in line]
+    steps = [line | {"tokens_generated": line["tokens_generated"] + line.get("pool_tokens", 0)} for line in steps]
+    return [
+        {"step": step}
+        | {
+            name: round(fmean(each[name] for each in sets), 4)
+            for name in FIGURES
+            if all(each.get(name) is not None for each in sets)
+        }
+        | {cost: round(sum(line[cost] for line in steps[:step]), 3) for cost in COSTS}
+        for step, sets in evaluations.items()
+    ]
+
+
+class ComparisonFolder:
+    def __init__(self, path: Path) -> None:
+        self.path, self.job, self._file = path, path / "job.toml", path / "results.jsonl"
+        texts = read_text(self._file).splitlines() if self._file.exists() else []
+        self._results: dict[str, Result] = {}
+        for number, text in enumerate(texts, start=1):
+            if text.strip():
+                origin = f"{self._file}, line {number}"
+                result = checked(parse_json(text, origin), _RESULT, origin)
+                check_format(origin, result["format"], FORMAT)
+                self._results[result["run"]] = result
+
+    def hold(self, job: Table) -> None:
+        """Stores the job that all arms share, or checks that it is the one whose results are here."""
+        if self._results or (self.path / "runs").exists():
+            before, now = flatten(read_toml(self.job)), flatten(job)
+            for key in sorted(key for key in before.keys() | now.keys() if before.get(key) != now.get(key)):
+                raise UserError(f"{self.path} has runs of a job with another {key}. Name a new folder with --out.")
+        elif not is_empty(self.path) and not self._file.exists():
+            raise UserError(f"{self.path} holds something other than a comparison. Name a new folder with --out.")
+        self._write()
+        replace_file(self.job, tomli_w.dumps(job).encode())
+
+    def run(self, name: str) -> Path:
+        return self.path / "runs" / name
+
+    def result(self, name: str, stop_at: float | None) -> Result | None:
+        result = self._results.get(name)
+        if result and (stopped := result["stopped_at"]) and (not stop_at or stop_at > stopped):
+            raise UserError(f"{self.path} has runs that were stopped at {stopped:.0%}. Name a new folder with --out.")
+        return result
+
+    def add(self, result: Result) -> None:
+        self._results[result["run"]] = result
+        self._write()
+
+    def _write(self) -> None:
+        replace_file(self._file, "".join(map(json_line, self._results.values())).encode())
+
+
+_RESULT = TypeAdapter(Result)

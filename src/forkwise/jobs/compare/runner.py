@@ -1,0 +1,93 @@
+"""Trains the runs of a comparison that its folder has no result for."""
+
+import contextlib
+import logging
+from collections.abc import Sequence
+from concurrent.futures import Executor, as_completed
+from concurrent.futures.process import BrokenProcessPool
+
+from forkwise import terminal
+from forkwise.analysis.paired import Curve
+from forkwise.errors import UserError
+from forkwise.jobs.compare.plan import CompareSettings, PlannedRun
+from forkwise.jobs.compare.results import FORMAT, ComparisonFolder, Result
+from forkwise.jobs.compare.workers import Outcome, cores, open_workers, remove_weights, train_run
+from forkwise.methods.registry import load_config
+
+logger = logging.getLogger(__name__)
+
+
+class Runner(contextlib.ExitStack):
+    """It starts its workers when there is first a run to train, and ends them on exit."""
+
+    def __init__(self, plan: CompareSettings, folder: ComparisonFolder) -> None:
+        super().__init__()
+        self._plan, self._folder, self._stop_at = plan, folder, plan.target if plan.stop else None
+        self._workers: Executor | None = None
+        self.failed: dict[str, Outcome] = {}
+        """By the run's name. These are not stored, so a later call tries them again."""
+
+    def curve(self, run: PlannedRun) -> Curve:
+        result = self._folder.result(run.name, self._stop_at)
+        return result["curve"] if result else self.failed[run.name].curve
+
+    def finish(self, runs: Sequence[PlannedRun], noun: str) -> None:
+        folder = self._folder
+        if not (left := [run for run in runs if not folder.result(run.name, self._stop_at)]):
+            return
+        workers = self._workers = self._workers or self.enter_context(open_workers(*self._check_arms()))
+        running = {
+            workers.submit(
+                train_run, folder.job, run.changes | {"seed": run.seed}, folder.run(run.name), self._stop_at
+            ): run
+            for run in left
+        }
+        for done, future in enumerate(as_completed(running), start=len(runs) - len(left) + 1):
+            try:
+                self._record(run := running[future], outcome := future.result())
+            except BrokenProcessPool as error:
+                raise UserError("A worker died, perhaps for lack of memory. Resume with fewer --workers.") from error
+            last = outcome.curve[-1]
+            terminal.say(
+                f"{noun} {done} of {len(runs)}: {run.arm}, seed {run.seed}, "
+                f"has {last['accuracy']:.1%} at step {last['step']:.0f}, after {last['seconds']:,.0f} s"
+            )
+
+    def _record(self, run: PlannedRun, outcome: Outcome) -> None:
+        path, curve, target = self._folder.run(run.name), outcome.curve, self._plan.target
+        if outcome.error:
+            self.failed[run.name] = outcome
+            logger.warning("The run %s failed. %s", path, outcome.error.partition("\n")[0])
+            return
+        stopped_at = self._stop_at if curve[-1]["accuracy"] >= (self._stop_at or 2) else None
+        self._folder.add(Result(format=FORMAT, run=run.name, changes=run.changes, stopped_at=stopped_at, curve=curve))
+        if not self._plan.keep_models:
+            remove_weights(path)
+        if target and curve[0]["accuracy"] >= target:
+            raise UserError(f"The model starts at {curve[0]['accuracy']:.1%}, so the target must be higher.")
+
+    def _check_arms(self) -> tuple[int, int]:
+        """Makes a dry run of each arm. Returns the numbers of workers and of GPUs."""
+        import torch  # It takes seconds, which a finished comparison need not wait.
+
+        from forkwise.jobs.dry_run import dry_run
+
+        plan, job, most, on_gpus = self._plan, self._folder.job, cores(), False
+        for arm in plan.arms:
+            try:
+                changes = [plan.changes(arm) | candidate for candidate in plan.candidates(arm)]
+                config, *_ = (load_config(job, each) for each in changes)
+                if not config.has_eval_sets:
+                    raise UserError("There is nothing to evaluate on. Add --eval-data, or set data.held_out.")
+                checked = dry_run(job, changes[0] | {"out": self._folder.run("dry-run")})
+            except UserError as error:
+                raise UserError(f"In the arm '{arm}': {error}") from error
+            on_gpus |= checked.device.startswith("cuda")
+            if checked.device.startswith("cpu"):
+                most = min(most, max(1, (checked.memory.available or 0) // checked.memory.peak))
+            elif not on_gpus:
+                most = 1
+            if config.vllm and config.vllm.start is not True:  # Its servers, or their GPUs, serve one job at a time.
+                return 1, 0
+        gpus = torch.cuda.device_count() if on_gpus else 0
+        return plan.workers or min(gpus or most, most), gpus

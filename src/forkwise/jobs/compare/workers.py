@@ -1,0 +1,112 @@
+"""The processes that train a comparison's runs. Each has a GPU or a share of the cores, and takes one run at a time."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+
+from forkwise import allocator
+from forkwise.config.merging import Table
+from forkwise.errors import UserError
+from forkwise.files import remove_folder
+from forkwise.jobs.compare.results import curve_of
+from forkwise.jobs.train import train
+from forkwise.trainer.callbacks import Callback, Run
+from forkwise.trainer.folder import RunFolder
+from forkwise.trainer.status import read_status
+
+_WEIGHTS = ("checkpoints", "model", "hinter")
+
+
+class Outcome(NamedTuple):
+    curve: list[dict[str, float]]
+    error: str | None = None
+    """Why the run ended early, as one that diverges does."""
+
+
+class _StopAt(Callback):
+    def __init__(self, target: float) -> None:
+        self._target = target
+
+    def on_start(self, run: Run) -> None:
+        evaluated = [line for line in run.history if "eval_accuracy" in line]
+        sets = {(line["step"], line["dataset"]) for line in evaluated}
+        is_whole = len(sets) == len({step for step, _ in sets}) * len({name for _, name in sets})
+        if evaluated and is_whole and curve_of(evaluated)[-1]["accuracy"] >= self._target:
+            run.stop()
+
+    def on_evaluation(self, run: Run, metrics: object) -> None:
+        self.on_start(run)
+
+
+def train_run(job: Path, settings: Table, folder: Path, stop_at: float | None) -> Outcome:
+    """Trains or resumes one run. What it prints goes to a log beside its folder."""
+    status, error = read_status(folder), None
+    if not status or status["state"] != "finished":
+        folder.parent.mkdir(exist_ok=True)
+        with (
+            Path(f"{folder}.log").open("a", 1, "utf-8") as log,
+            contextlib.redirect_stdout(log),
+            contextlib.redirect_stderr(log),
+        ):
+            try:
+                train(job, **settings, out=folder, resume=True, callbacks=[_StopAt(stop_at)] if stop_at else [])
+            except UserError as failure:
+                if not any(line["step"] for line in RunFolder(folder).metrics()):
+                    raise UserError(f"The run {folder} failed: {failure}") from None
+                error = str(failure)
+            except KeyboardInterrupt:  # The run is saved. The pool would go on to its next one.
+                os._exit(130)
+    return Outcome(curve_of(RunFolder(folder).metrics()), error)
+
+
+def remove_weights(folder: Path) -> None:
+    for each in (folder / name for name in _WEIGHTS):
+        if each.exists():
+            remove_folder(each)
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextlib.contextmanager
+def open_workers(count: int, gpus: int) -> Iterator[ProcessPoolExecutor]:
+    """If the block fails or is interrupted, each worker is asked to save its run and end."""
+    context = multiprocessing.get_context("spawn")
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
+    shares = context.SimpleQueue()
+    for index in range(count):
+        shares.put({"CUDA_VISIBLE_DEVICES": visible[index % gpus]} if gpus else {})
+    before = set(psutil.Process().children())
+    with ProcessPoolExecutor(count, context, _start, (shares, max(1, cores() // count))) as workers:
+        try:
+            yield workers
+        except BaseException:
+            workers.shutdown(wait=False, cancel_futures=True)
+            for child in set(psutil.Process().children()) - before:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    child.terminate()
+            psutil.wait_procs(set(psutil.Process().children()) - before, timeout=60)
+            raise
+
+
+def _start(shares: Any, threads: int) -> None:
+    def end_with_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    if hasattr(os, "setpgid"):  # Ctrl-C would otherwise count as a second signal, which skips the checkpoint.
+        os.setpgid(0, 0)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    os.environ.update(shares.get(), OMP_NUM_THREADS=str(threads))
+    allocator.allow_tuning()
+    threading.Thread(target=end_with_parent, daemon=True).start()
