@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 
 import forkwise
 from forkwise.cli import app
+from forkwise.jobs.compare.plan import CompareSettings
 from forkwise.methods.registry import load_config
 from forkwise.tasks.math.arithmetic import ArithmeticTask
 
@@ -22,8 +23,8 @@ ROOT = Path(__file__).parents[1]
 FENCED = re.compile(r"^```(sh|python|toml)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if FENCED.search(page.read_text())]
 MODELS = re.compile(r"\b(?:M|A_LARGER_MODEL|HuggingFaceTB/[\w.-]+|Qwen/[\w.-]+)(?![\w.-])")
-TESTED_ELSEWHERE = ("scienceworld", "vllm.start", "--task code", "--push", "import trl")
-"""These need Java, a server, a sandbox or TRL."""
+TESTED_ELSEWHERE = ("scienceworld", "vllm.start", "--task code", "--push", "import trl", "forkwise compare")
+"""These need Java, a server, a sandbox, TRL or many runs."""
 SHORT = {"sampling.max_tokens": 40, "prompt.max_tokens": 1500}
 ONE_STEP = SHORT | {"steps": 1, "problems_per_step": 4}
 HALF_CORRECT = {"reward.functions": "tests.scripted:every_other", "reward.correct": "every_other"}
@@ -95,6 +96,8 @@ def run_python(text):
 def load_toml(text):
     settings = tomllib.loads(text.replace("trl.rewards:think_format_reward", "rewards.py:brevity"))
     Path("job.toml").write_text(text)
+    if plan := settings.pop("compare", None):
+        assert all(load_config(None, CompareSettings(**plan).changes(arm)) for arm in plan["arms"])
     assert load_config(None, settings).method == settings.get("method", "grpo")
 
 

@@ -1,45 +1,40 @@
-"""The arithmetic behind the study's tables, and that the manual shows what the study found."""
+"""The study's configs are jobs that `forkwise compare` takes, and the manual shows what they found."""
 
 import json
-import random
-from pathlib import Path
 
 import pytest
 
 from benchmarks.study import tables
-from benchmarks.study.design import EXPERIMENTS
-from benchmarks.study.runs import TUNING_SEED
-
-ROOT = Path(__file__).parents[1]
-
-
-def curve(*points):
-    return [{"tokens_generated": tokens, "accuracy": accuracy} for tokens, accuracy in points]
-
-
-@pytest.mark.parametrize("seeds", sorted({each.seeds for each in EXPERIMENTS}))
-def test_an_interval_holds_the_true_mean_19_times_in_20(seeds):
-    rng = random.Random(seeds)
-    intervals = [tables.interval([rng.gauss(3, 2) for _ in range(seeds)]) for _ in range(3000)]
-    assert sum(abs(mean - 3) < half for mean, half in intervals) / len(intervals) == pytest.approx(0.95, abs=0.01)
+from benchmarks.study.beds import base
+from benchmarks.study.beds.slips import Slips
+from forkwise import Problem, Response
+from forkwise.config.merging import read_toml
+from forkwise.jobs.compare.plan import CompareSettings
+from forkwise.methods.registry import load_config
+from forkwise.scheduling import run
 
 
-def test_methods_are_compared_at_the_smaller_token_budget():
-    cheap, dear = curve((0, 0.1), (150, 0.4)), curve((0, 0.1), (100, 0.3), (200, 0.7))
-    assert tables.lead_at_equal_cost(cheap, dear, "tokens_generated") == pytest.approx(-0.1)
-    assert tables.lead_at_equal_cost(dear, cheap, "tokens_generated") == pytest.approx(0.1)
+@pytest.mark.parametrize("method", tables.METHODS)
+def test_every_arm_is_a_job_on_problems_that_are_not_held_out(method):
+    job = read_toml(tables.RESULTS.with_name(f"{method}.toml"))
+    plan = CompareSettings.model_validate(job.pop("compare"))
+    for arm in plan.arms:
+        bed = load_config(None, job | plan.changes(arm) | plan.candidates(arm)[0]).task
+    train, held_out = ({row["prompt"] for row in bed.generate(split)} for split in ("train", "eval"))
+    assert (len(train), len(held_out)) == (2048, 256) and not train & held_out
 
 
-def test_arms_are_compared_seed_by_seed_in_whatever_order_they_finished():
-    results = [
-        {"experiment": "hdl", "arm": arm, "seed": seed, "rate": 1e-5, "curve": curve((0, 0), (100, seed / 10 + lead))}
-        for arm, lead, seeds in (("grpo", 0, (1, 2, 3)), ("hdl", 0.05, (3, 1, 2)))
-        for seed in seeds
-    ]
-    assert "| hdl \N{MINUS SIGN} grpo | +5.0 ± 0.0 | +5.0 ± 0.0 |" in tables.page(EXPERIMENTS[:1], results)
+def test_the_verifier_names_the_first_slip():
+    assert base.worked(" a3 B9 c9 from 8") == " a3 1\n B9 1\n c9 0\n"
+    row = {"prompt": " a3 b9 c9 from 8", "solution": " a3 1\n b9 0\n c9 9\n"}
+    first, second, third = row["solution"].splitlines(keepends=True)
+    texts = [row["solution"], first + third + second, first + second]
+    verdicts = [run(Slips().verify(Problem(**row), Response(text))) for text in texts]
+    assert [each.feedback for each in verdicts] == ["No line is wrong.", "Line B is wrong.", "Line C is wrong."]
+    assert [each.reward for each in verdicts] == [1, 0, 0]
 
 
-def test_the_manual_shows_the_recorded_runs():
-    recorded = map(json.loads, (ROOT / "benchmarks/study/results.jsonl").read_text().splitlines())
-    tested = [each for each in recorded if each["seed"] != TUNING_SEED]
-    assert tables.page(EXPERIMENTS, tested) in (ROOT / "docs/study.md").read_text(encoding="utf-8")
+def test_the_manual_shows_the_recorded_outcomes_and_every_gate_passed():
+    assert tables.page() == tables.PAGE.read_text("utf-8")
+    results = json.loads(tables.RESULTS.read_text())
+    assert all(base.Gate(**gate).passed for result in results.values() for gate in result["gates"])

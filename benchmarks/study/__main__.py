@@ -59,6 +59,8 @@ def main(methods):
         (STARTS / f"{method}.json").write_text(json.dumps([gate._asdict() for gate in gates]))
         for gate in gates:
             print(f"{method}: {gate.name} is {gate.value:.4g}, which {'passes' if gate.passed else 'FAILS'}")
+        if not all(gate.passed for gate in gates):
+            sys.exit(f"The precondition of {method} does not hold for this starting model, so don't compare on it.")
 
 
 if __name__ == "__main__":

@@ -25,6 +25,14 @@ def test_forks_shows_each_signals_forks_on_the_same_roots_and_overwrites_no_page
     assert sorted(path.name for path in Path().iterdir()) == ["forks-2.html", "forks.html"]
 
 
+def test_the_gain_of_random_forks_is_one(run, monkeypatch):
+    scripted.sums(monkeypatch)
+    arguments = "forks", "--gain", "--signal", "random", "--signal", "hindsight", "--limit", 6
+    chance, hindsight = json.loads(run(*arguments, "--json", **{"rollout.continuations": 2}).out)["gains"]
+    assert (chance["gain"], chance["generated"]) == (1, 0) and hindsight["generated"] > 0
+    assert "can't tell random from random forks" in run(*arguments[:4], "--limit", 6).out
+
+
 def test_the_ranking_has_every_signal_behind_the_oracle(run, five_line_model, monkeypatch):
     scripted.sums(monkeypatch, equals="\n= ")
     status, out, _ = run("forks", "--rank", "--samples", 4, "--json", model=five_line_model, **{"data.limit": 8})

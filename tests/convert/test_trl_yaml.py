@@ -11,7 +11,10 @@ from hypothesis import strategies as st
 import forkwise
 from forkwise.integrations import open_r1
 from forkwise.integrations.convert.writing import as_toml
+from forkwise.methods.registry import load_config
+from forkwise.models.loading import load_chat
 from forkwise.trainer.folder import RunFolder
+from forkwise.trainer.problems import load_problems
 from tests import command, quick, scripted
 
 RECIPE = """\
@@ -149,3 +152,31 @@ def test_open_r1s_other_rewards():
     assert open_r1.soft_overlong_punishment(
         [[0] * n for n in (6, 8, 11)], max_completion_len=10, soft_punish_cache=4
     ) == [0, -0.5, -1]
+
+
+def test_a_prompt_is_only_its_column_and_a_row_with_a_picture_is_skipped(caplog):
+    prefilled = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "The answer is 3."}]
+    rows = [
+        {"problem": "Who?", "context": "Ann has three apples and gives one away."},
+        {"problem": "What?", "image": "a.png"},
+    ]
+    for data, prompt in (
+        (rows, [{"role": "user", "content": "Who?"}]),
+        ([{"problem": prefilled, "answer": "3"}], prefilled),
+    ):
+        job = forkwise.convert([], train_dataset=data, dataset_prompt_column="problem").settings
+        assert [each.prompt for each in load_problems(load_config(None, job))[0].problems] == [prompt]
+    assert "it has a picture" in caplog.text
+
+
+def test_a_base_model_stops_at_its_templates_end_of_turn(one_layer_model, tokenizer):
+    template = "{% for m in messages %}{{ m.content }}<|im_start|>\n{% endfor %}"
+    job = forkwise.convert([], model=one_layer_model, chat_template=template).settings
+    config = load_config(None, job)
+    assert load_chat(config.model, config.prompt).end_tokens == set(tokenizer.encode("<|im_start|><|im_end|>"))
+
+
+def test_generation_kwargs_win_and_a_table_may_be_json():
+    keys = {"generation_kwargs": {"temperature": 0.5}, "temperature": 0.9, "model_init_kwargs": '{"revision": "a"}'}
+    job = forkwise.convert([], **keys).settings
+    assert (job["sampling.temperature"], job["model.load_args"]) == (0.5, {"revision": "a"})

@@ -23,6 +23,7 @@ SCRIPT = """
     trainer.total_epochs=2
 """
 ARGUMENTS = [*shlex.split(SCRIPT), "actor_rollout_ref.model.path=M"]
+BUFFER = "reward_model.overlong_buffer.enable=True reward_model.overlong_buffer.len=10"
 BATCHED = """
 def score(data_sources, solution_strs, ground_truths, extra_infos, bonus):
     assert set(data_sources) == {"openai/gsm8k"} and extra_infos[0].get("num_turns") == 2
@@ -92,11 +93,21 @@ def test_the_job_has_verls_defaults(convert):
         ("algorithm.rollout_correction.rollout_is=sequence", {"loss.importance_mode": "sequence_truncate"}, False),
         ("algorithm.filter_groups.enable=True", {"filter.drop_uniform": True}, False),
         (
-            "reward_model.overlong_buffer.enable=True reward_model.overlong_buffer.len=10",
+            f"{BUFFER} reward_model.reward_manager=dapo",
             {"length.buffer": 0.25},
             False,
         ),
-        ("trainer.total_training_steps=7", {"steps": 7, "epochs": None}, False),
+        (BUFFER, {"length.buffer": None}, False),
+        (f"reward_model.reward_kwargs.max_resp_len=20 {BUFFER} reward_model.reward_manager=dapo", {}, True),
+        ("reward_model.reward_manager=mine", {}, True),
+        ("actor_rollout_ref.ref.model.path=other", {}, True),
+        ("data.train_max_samples=3", {"data.limit": 3}, True),
+        (
+            "data.train_files=[${trainer.project_name}/a.parquet,b.parquet]",
+            {"data.train": ["sums/a.parquet", "b.parquet"]},
+            False,
+        ),
+        ("trainer.total_epochs=1 trainer.total_training_steps=7", {"steps": 7, "epochs": None}, True),
         ("trainer.default_local_dir=a/${actor_rollout_ref.rollout.n}", {"out": "a/2"}, False),
     ],
 )

@@ -1,10 +1,11 @@
+import asyncio
 import signal
 from pathlib import Path
 
 import pytest
 
 import forkwise
-from forkwise import Response, UserError
+from forkwise import Problem, Response, UserError
 from forkwise.data.problem_sets import load_train_and_eval
 from forkwise.data.settings import DataSettings
 from forkwise.integrations.verifiers import VerifiersTask
@@ -63,6 +64,19 @@ def test_an_episode_that_runs_out_of_tokens_is_scored_and_cleaned_up(tokenizer):
 def test_a_failure_of_the_environment_leaves_no_reward(tokenizer):
     _, root = play(environments.Guessing, scripted(tokenizer, ["crash"]))
     assert root.verdict.reward is None and "it is down" in root.verdict.error
+
+
+def test_a_rollout_that_timed_out_while_the_model_wrote_ends_the_episode():
+    task = VerifiersTask(environment=(game := environments.Guessing()))
+    game.timeout_seconds = 0.1
+
+    async def slowly():
+        async with task.session(Problem("", columns=task.generate("train")[0])) as session:
+            await session.reset()
+            await asyncio.sleep(0.2)
+            return await session.step({"role": "assistant", "content": "3"})
+
+    assert run(slowly()).done
 
 
 def test_loading_keeps_our_signal_handlers():

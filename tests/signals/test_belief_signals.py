@@ -1,3 +1,4 @@
+import copy
 import itertools
 import math
 import random
@@ -156,6 +157,40 @@ def test_the_lens_falls_back_to_the_probe_if_there_is_no_answer(tokenizer):
     policy, _ = forking.twins("llama", tokenizer)
     root = forking.chain(policy, verdict=Verdict(False, 0.0))
     np.testing.assert_allclose(forking.scores(Lens(), root, policy), forking.scores(Probe(), root, policy), atol=1e-6)
+
+
+@pytest.fixture(scope="module")
+def merging(tokenizer):
+    """Like most real tokenizers, it has a token for " -", and none for a space and a digit."""
+    merging = copy.deepcopy(tokenizer)
+    merging.add_tokens([" -"])
+    return merging
+
+
+@pytest.mark.parametrize("answer", ["-5", "5"])
+def test_the_lens_reads_an_answer_as_the_model_would_write_it(answer, merging):
+    policy, twin = forking.twins("llama", merging)
+    root = forking.chain(policy, verdict=Verdict(True, 1.0, answer=answer))
+    whole = policy.chat.tokenize(f"The answer is {answer}")
+    assert policy.chat.pieces(whole)[-2:] == [" -" if answer == "-5" else " ", "5"]
+    starts = [root.prompt_tokens + root.tokens[:at] for at in line_starts(root, policy.chat)]
+    profiles = [profile(twin, start + whole[: -len(answer)], whole[-len(answer) :]) for start in starts]
+    expected = [*itertools.starmap(math.dist, itertools.pairwise(profiles)), np.nan]
+    np.testing.assert_allclose(forking.scores(Lens(), root, policy), expected, atol=1e-3)
+
+
+def test_the_probe_sees_both_the_sign_and_the_digit_of_an_answer_change(merging, tmp_path):
+    """The model answers with the last line's number, which changes from 1 to -1, stays, and changes to -2."""
+    rng, numbers = random.Random(0), ["1", "2", "-1", "-2"]
+    lines = [rng.choices(numbers, k=rng.randint(1, 5)) for _ in range(200)]
+    answers = ["".join(f"= {each}\n" for each in own) + f"The answer is {own[-1]}." for own in lines]
+    chats = [[{"role": "user", "content": "?"}, {"role": "assistant", "content": answer}] for answer in answers]
+    network = tiny.make_network("llama", merging, initializer_range=0.05)
+    tiny.teach(network, merging, merging.apply_chat_template(chats, tokenize=False), steps=300)
+    policy = forking.taught(tiny.save(network, merging, tmp_path)).policy
+    root = forking.chain(policy, "= 1\n= -1\n= -1\n= -2\nThe answer is -2.", Verdict(True, 1.0, answer="-2"), "?")
+    sign, same, digit, _ = forking.scores(Probe(), root, policy)
+    assert min(sign, digit) > 0.3 and same < 0.1
 
 
 def planted(lines, pivot, digit):

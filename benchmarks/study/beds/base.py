@@ -75,13 +75,13 @@ class Sums(Bed):
         return f"{(prompt := self.prompt(rng))}\n", self.attempt(prompt, rng)
 
     async def verify(self, problem, response):
-        correct = response.text.removesuffix("</answer>") == problem.solution
+        correct = response.text.partition("</answer>")[0] == problem.solution
         return forkwise.Verdict(correct, float(correct), feedback(problem.solution, response.text))
 
 
 def exact(value, operation):
-    """An operation with a capital label subtracts."""
-    return value + int(operation[1]) * (-1 if operation[0].isupper() else 1)
+    """An operation with a capital label is skipped."""
+    return value + int(operation[1]) * operation[0].islower()
 
 
 def worked(prompt, result=exact):

@@ -1,4 +1,4 @@
-"""HiLL's bed: four of six operations subtract, which the model seldom does unless a hint tells it to."""
+"""HiLL's bed: four of six operations must be skipped, which the model seldom does unless a hint tells it to."""
 
 from statistics import fmean
 
@@ -7,8 +7,8 @@ from forkwise.methods.hints import hint_text
 from forkwise.scheduling import gather
 from forkwise.trajectories import Problem
 
-HINTS = {"Subtract.": 0.8, "Capitals.": 0.6, "Careful.": 0.14, "Again.": 0.14}
-"""For each hint that the hinter was taught, the chance that an operation with a capital label then subtracts."""
+HINTS = {"Skip.": 0.8, "Capitals.": 0.6, "Careful.": 0.14, "Again.": 0.14}
+"""For each hint that the hinter was taught, the chance that an operation with a capital label is then skipped."""
 _UNHINTED = 0.14
 
 
@@ -16,7 +16,7 @@ class Rules(Sums):
     def prompt(self, rng):
         capitals = rng.sample(LABELS[:6], 4)
         labels = (label.upper() if label in capitals else label for label in LABELS[:6])
-        return "".join(f" {label}{rng.choice('12346789')}" for label in labels) + f" from {rng.randrange(10)}"
+        return "".join(f" {label}{rng.randrange(1, 10)}" for label in labels) + f" from {rng.randrange(10)}"
 
     def lesson(self, rng):
         prompt, kind, hint = self.prompt(rng), rng.random(), rng.choice(list(HINTS))
@@ -35,7 +35,7 @@ class Rules(Sums):
     async def gates(self, explorers):
         async def hinted(explorer):
             problem, policy = explorer.problem, explorer.policy
-            rollout = await policy.respond(f"{problem.prompt}\n\nHint: Subtract.", (*explorer.place, "hinted"))
+            rollout = await policy.respond(f"{problem.prompt}\n\nHint: Skip.", (*explorer.place, "hinted"))
             return rollout.text == problem.solution
 
         groups = await gather(explorer.roots(64) for explorer in explorers[:128])

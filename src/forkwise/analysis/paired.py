@@ -92,8 +92,12 @@ def common_target(curves: Sequence[Curve]) -> float | None:
 
 
 def merit(target: float | None, curves: Sequence[Curve]) -> tuple[float, float]:
-    """Ranks a tuning candidate: by how many runs reach the target and how soon, or else by their last accuracy."""
-    reached = [costs["seconds"] for curve in curves if target and (costs := cost_to(target, curve))]
+    """Ranks a tuning candidate: by how many runs reach the target and how cheaply, or else by their last accuracy.
+
+    The cost is in tokens, so that a busy machine can't change the choice.
+    """
+    costs = filter(None, (cost_to(target, curve) for curve in curves if target))
+    reached = [each["tokens_generated"] + each["tokens_trained"] for each in costs]
     if reached:
         return len(reached), -float(np.mean(reached))
     return 0, float(np.mean([curve[-1]["accuracy"] for curve in curves]))

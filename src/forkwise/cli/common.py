@@ -20,7 +20,7 @@ def _set_log_level(debug: bool) -> None:
 
 
 Model = Annotated[str | None, typer.Option(help="A Hub name, or the folder of a model, an adapter or a run.")]
-Task = Annotated[str | None, typer.Option(help="math, arithmetic, choice, code, scienceworld, or file.py:name.")]
+Task = Annotated[str | None, typer.Option(help="A kind, such as math, choice or code, or file.py:name.")]
 Data = Annotated[list[str] | None, typer.Option(help="A file, a glob or a Hub name. May be repeated.")]
 Seed = Annotated[int | None, typer.Option(help="The random seed.")]
 Out = Annotated[str | None, typer.Option(help="Where to write the results.")]

@@ -39,7 +39,8 @@ class RowReader:
         )
         self._template = PromptTemplate(data.prompt_template) if data.prompt_template else None
         self._as_messages = data.as_messages
-        self._story = find_story(table, question) if question else None
+        self._override = "data.verbatim=false" if data.verbatim else "data.prompt_column"
+        self._story = find_story(table, question) if question and not data.verbatim else None
         self._has_picture = picture_check(table, data) if needs_prompt else None
         self._last_assistant = data.last_assistant or ("prefill" if self._has_one_prefill() else None)
         if self._story:
@@ -47,7 +48,7 @@ class RowReader:
             used.append(self._story.column)
         if options:
             self.columns["choices"] = ", ".join(options.names)
-        if question and needs_prompt:
+        if question and needs_prompt and not data.verbatim:
             check_unused_columns(table, self.columns, used, self._prompt_text, data)
         if self._template:
             self._check_template(self._template)
@@ -72,7 +73,7 @@ class RowReader:
     def _read(self, values: Values, origin: str) -> Problem:
         values = self._table.completed(values)
         if self._has_picture and self._has_picture(values):
-            raise ValueError("it has a picture, and prompts can only hold text. data.prompt_column overrides this")
+            raise ValueError(f"it has a picture, and prompts can only hold text. {self._override} overrides this")
         prompt, answer, solution = self._prompt(values, origin), self._get_answer(values), self._get_solution(values)
         if solution is not None and not isinstance(solution, str):
             solution = _solution_in(solution, answer)

@@ -60,6 +60,8 @@ class DataSettings(Settings):
     """The column with the prompt, as text or messages. `a.b` names a nested field."""
     prompt_template: str | None = None
     """Builds the prompt from a row's columns, in sandboxed Jinja: `"{{ body }} {{ question }}"`."""
+    verbatim: bool = added(False)
+    """Joins no other column to the prompt's, such as a story, and skips each row that has a picture."""
     as_messages: bool = added(False)
     """Makes a text prompt a user's message, so that TRL's reward functions get each completion as messages too."""
     answer_column: str | None = None

@@ -64,7 +64,8 @@ def find_story(table: Table, prompt_column: str) -> Story | None:
 
 def picture_check(table: Table, data: DataSettings) -> Callable[[Values], bool] | None:
     """Returns a test of whether a row's question comes with a picture, if any may."""
-    if data.prompt_template or data.prompt_column or not (column := table.first_filled(_PICTURES)):
+    is_meant = (data.prompt_template or data.prompt_column) and not data.verbatim
+    if is_meant or not (column := table.first_filled(_PICTURES)):
         return None
     get = table.getter(column)
 

@@ -34,7 +34,8 @@ class _WaitingClient(vf.Client):
     def reply(self, turn: Message | None) -> None:
         """Answers the waiting request. None ends the rollout, as a full context would."""
         self.asked, self._has_ended = asyncio.Future(), turn is None
-        self._reply.set_result(turn and _as_response(turn))
+        if not self._reply.done():  # The environment's own timeout cancels it.
+            self._reply.set_result(turn and _as_response(turn))
 
     def _unused(self, *_: Any, **__: Any) -> Any:
         raise NotImplementedError("forkwise's client has only get_response")

@@ -31,13 +31,13 @@ class ConvertedFile:
     unmatched: dict[str, str]
 
 
-def convert(config: Any, *, ranks: int | None = None, **arguments: Any) -> Conversion:
+def convert(args: Any, *, ranks: int | None = None, **arguments: Any) -> Conversion:
     """Converts a TRL or verl job into keywords for `train`, and warns of each key that forkwise can't follow.
 
-    `config` is a GRPOConfig, a YAML file, or a list of verl's `key=value` arguments. `arguments` are GRPOTrainer's
+    `args` is a GRPOConfig, a YAML file, or a list of verl's `key=value` arguments. `arguments` are GRPOTrainer's
     other arguments, such as `model` and `reward_funcs`. `ranks` is the number of GPUs that a TRL YAML ran on.
     """
-    conversion = convert_source(_source(config, ranks, arguments))
+    conversion = convert_source(_source(args, ranks, arguments))
     for name, how in conversion.unmatched.items():
         logger.warning("%s is not matched: %s.", name, how)
     return conversion

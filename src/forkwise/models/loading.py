@@ -4,6 +4,7 @@ import contextlib
 import copy
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +49,8 @@ def load_chat(settings: ModelSettings, prompt: PromptSettings) -> ChatFormat:
     config = source.config.get_text_config(decoder=True)
     declared = [getattr(each, "eos_token_id", None) for each in (tokenizer, config, generation)]
     ends = [token for entry in declared for token in (entry if isinstance(entry, list) else [entry])]
-    return ChatFormat(tokenizer, prompt, frozenset(end for end in ends if end is not None), context_length(config))
+    chat = ChatFormat(tokenizer, prompt, frozenset(end for end in ends if end is not None), context_length(config))
+    return replace(chat, end_tokens=chat.end_tokens | _end_of_turn(chat)) if prompt.end_of_turn else chat
 
 
 def load_model(settings: ModelSettings, seed: int = 0, share_with: LanguageModel | None = None) -> LanguageModel:
@@ -126,6 +128,15 @@ def _tokenizer(settings: ModelSettings, source: Source) -> Any:
     return transformers.AutoTokenizer.from_pretrained(
         source.adapter if has_own else source.base, **source.hub_arguments
     )
+
+
+def _end_of_turn(chat: ChatFormat) -> set[int]:
+    """Returns the special token with which the chat template closes a reply, if it has one."""
+    if chat.settings.raw or not chat.tokenizer.chat_template:
+        return set()
+    turns = [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": (reply := "THEREPLY")}]
+    text = chat.tokenizer.apply_chat_template(turns, tokenize=False, **chat.settings.template_args)
+    return set(chat.tokenize(text.rpartition(reply)[2].strip())[:1]) & chat.tokenizer.added_tokens_decoder.keys()
 
 
 def _extended_vocabulary(settings: ModelSettings, source: Source) -> int:

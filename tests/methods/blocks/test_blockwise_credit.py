@@ -1,3 +1,4 @@
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -50,6 +51,7 @@ def by_block(credit, groups):
         ("batch", [0.3, 0.1, -0.4, 0]),
         ("group", [0.3, 0.1, -0.4, 0]),
         ("ocb", [0.1, -0.1, 0, 0]),
+        ("ocb-loo", [0.2, -0.2, -0.6, 0]),
     ],
 )
 def test_each_baseline_by_hand(baseline, expected):
@@ -60,6 +62,17 @@ def test_each_baseline_by_hand(baseline, expected):
     advantages = by_block(rule(baseline), groups)
     assert advantages[:, 0] == pytest.approx([1 / 3, 1 / 3, -2 / 3, 0])
     assert advantages[:, 1] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("baseline", "is_unbiased"), [("ocb", False), ("ocb-loo", True)])
+def test_only_a_baseline_without_the_sample_favours_the_true_confidence(baseline, is_unbiased):
+    """At an accuracy of 0.25, confidences of 0.2 and 0.3 are equally good. It sums over every group of three."""
+    preference = 0
+    for draws in itertools.product(itertools.product((0, 1), (0.2, 0.3)), repeat=3):
+        members = [rollout([right, -((right - said) ** 2)], [right, 0]) for right, said in draws]
+        chance = np.prod([0.25 if right else 0.75 for right, _ in draws])
+        preference += chance * by_block(rule(baseline), [group(*members)])[:, 1] @ [said - 0.25 for _, said in draws]
+    assert (abs(preference) < 1e-8) == is_unbiased
 
 
 def test_the_batch_baseline_spans_groups_and_the_group_baseline_does_not():

@@ -65,6 +65,8 @@ def _parse_value(text: str, name: str) -> Any:
         text = re.sub(r"([{,]\s*\w+):", r"\1: ", text)
     elif len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
         text = json.dumps(text[1:-1].replace(f"\\{text[0]}", text[0]), ensure_ascii=False)
+    elif text.startswith("[") and not re.search("['\"]", text):  # In YAML, an interpolation's braces need quotes.
+        text = re.sub(r"[^\[\],\s]*(?:\$\{[^}]*\}[^\[\],$]*)+", lambda item: json.dumps(item[0]), text)
     elif not text.startswith("["):
         is_number = _NUMBER.match(text) and not re.match(r"[-+]?0\d", text)
         text = text if is_number else json.dumps(_WORDS.get(text.lower(), text), ensure_ascii=False)

@@ -1,7 +1,13 @@
 """Rules that are the same for TRL and verl, but for the key's name."""
 
-from forkwise.integrations.convert.source import Source
+from forkwise.integrations.convert.source import Rule, Source
 from forkwise.tracking.trackers import TRACKERS
+
+PROMPT_EXTRAS: dict[str, tuple[Rule, str]] = {
+    "data.verbatim": (lambda source: True, "No other column is joined to a prompt"),
+    "data.choices_column": (lambda source: False, "No options are added to a prompt"),
+    "data.last_assistant": (lambda source: "prefill", "No message is taken out of a prompt"),
+}
 
 
 def trackers(source: Source, name: str) -> tuple[str, ...]:

@@ -140,6 +140,7 @@ TRL = Framework(
     extras={
         **_EXTRAS,
         "prompt.raw": (trl_data.has_text_prompts, "The prompts are text, to which TRL applies no chat template"),
+        "prompt.end_of_turn": (lambda source: True, "TRL ends a completion at the template's end-of-turn token too"),
         "reward.parse_completions": (lambda source: True, "Rewards get reasoning and tool calls as TRL parses them"),
     },
     defaults={"logging_steps": 10.0, "reward_processing_classes": list, **trl_rewards.OPEN_R1_KEYS},

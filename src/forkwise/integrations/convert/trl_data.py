@@ -4,12 +4,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from forkwise.errors import UserError
+from forkwise.integrations.convert.shared import PROMPT_EXTRAS
 from forkwise.integrations.convert.source import Rule, Source
 from forkwise.integrations.convert.trl_steps import evaluates
 
 
 def _train(source: Source) -> Any:
     if source.has("train_dataset"):
+        if not hasattr(source["train_dataset"], "__len__"):
+            raise UserError("train_dataset can't be a stream. Pass list(stream.take(N)), or a Dataset.")
         return source["train_dataset"]
     if mixture := source["datasets"]:
         return [each for entry in mixture for each in _mixed_in(source, entry)]
@@ -103,6 +106,6 @@ RULES: dict[str, Rule] = {
     "eval.samples": _eval_samples,
 }
 EXTRAS: dict[str, tuple[Rule, str]] = {
-    "data.choices_column": (lambda source: False, "TRL adds no options to a prompt"),
+    **PROMPT_EXTRAS,
     "prompt.overlong": (lambda source: "skip" if _max_prompt_tokens(source) else None, "Prompts are never truncated"),
 }

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -34,8 +35,15 @@ def argument_keys(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def unpacked(keys: Mapping[str, Any]) -> dict[str, Any]:
-    """Replaces a LoraConfig and a BitsAndBytesConfig by their keys."""
+    """Replaces a LoraConfig and a BitsAndBytesConfig by their keys, and so too a table that is written as JSON."""
     keys = dict(keys)
+    for name in [name for name, value in keys.items() if name.endswith("_kwargs") and isinstance(value, str)]:
+        try:
+            keys |= flattened({name: json.loads(keys.pop(name))})
+        except ValueError as error:
+            raise UserError(f"{name} takes a table, or one in JSON: {error}") from error
+    for name in [name for name in keys if name.startswith("generation_kwargs.")]:  # In TRL these win, so they go last.
+        keys[name] = keys.pop(name)
     for name in ("quantization_config", "model_init_kwargs.quantization_config"):
         if hasattr(keys.get(name), "load_in_4bit"):
             config = keys.pop(name)

@@ -6,7 +6,7 @@ from typing import Any
 
 from forkwise.config.foreign_names import COUNTERPARTS
 from forkwise.integrations.convert import verl_rewards
-from forkwise.integrations.convert.shared import sampler, trackers
+from forkwise.integrations.convert.shared import PROMPT_EXTRAS, sampler, trackers
 from forkwise.integrations.convert.source import Framework, Rule, Source
 
 OWN_CONFIGS = ("ppo_trainer", "ppo_megatron_trainer")
@@ -27,13 +27,14 @@ _OVERLONG = "reward.reward_kwargs.overlong_buffer_cfg"
 _UNSUPPORTED = {
     "actor.entropy_coeff": (0, "there is no fixed entropy bonus. loss.entropy_target gives an adaptive one"),
     "actor.loss_scale_factor": (None, "a constant average divides by sampling.max_tokens"),
-    "algorithm.filter_groups.metric": ("reward", "a group is dropped if its total rewards are equal"),
     "algorithm.rollout_correction.bypass_mode": (False, "the old log-probabilities are the learner's own"),
     "algorithm.rollout_correction.rollout_rs": (None, "no response is rejected for being off-policy"),
     "algorithm.use_kl_in_reward": (False, "the reward has no KL penalty. loss.kl adds one to the loss"),
     "data.custom_cls.path": (None, "forkwise reads the files itself"),
     "model.exclude_modules": (None, "every module in model.lora.targets is adapted"),
     "model.lora_adapter_path": (None, "the adapter is new. To continue one, give it as --model"),
+    "ref.model.path": (None, "the KL term's reference is the initial model"),
+    "reward.reward_manager.module.path": (None, "the reward is only the function's score"),
     "rollout.ignore_eos": (False, "a response ends at EOS"),
     "rollout.multi_turn.enable": (False, "each response has one turn. For tools, see docs/agents.md"),
     "trainer.resume_from_path": (None, "the job starts anew. To start from merged weights, give them as --model"),
@@ -54,9 +55,9 @@ _IRRELEVANT = {
     "rollout.trace.* hydra.* reward.reward_kwargs.*.log",
     "forkwise loads, evaluates and saves in its own way": "data.return_* data.*_workers data.*_batch_size "
     "data.validation_shuffle data.trust_remote_code trainer.val_before_train trainer.default_hdfs_dir "
-    "trainer.resume_mode *.checkpoint.* actor.shuffle reward.reward_manager.name reward.reward_model.*",
+    "trainer.resume_mode *.checkpoint.* actor.shuffle reward.reward_model.*",
     "No effect in this job": "algorithm.kl_ctrl.* algorithm.kl_penalty actor.clip_ratio data.reward_fn_key "
-    "reward.reward_kwargs.max_resp_len rollout.val_kwargs.do_sample rollout.multi_turn.*",
+    "rollout.val_kwargs.do_sample rollout.multi_turn.*",
 }
 
 
@@ -132,13 +133,20 @@ def _overlong(source: Source) -> str:
 def _max_refills(source: Source) -> int | None:
     if not source["algorithm.filter_groups.enable"]:
         return None
+    if _buffer(source) and source["algorithm.filter_groups.metric"] in ("reward", "seq_final_reward"):
+        source.differs(
+            "algorithm.filter_groups.metric", "groups are filtered by their rewards before the overlong penalty"
+        )
     batches = source["algorithm.filter_groups.max_num_gen_batches"]
     return batches - 1 if batches > 0 else 100  # There, 0 means no limit.
 
 
 def _buffer(source: Source) -> float | None:
-    if not source[f"{_OVERLONG}.enable"]:
+    managers = {"naive": False, "batch": False, "prime": False, "dapo": True}  # Only one applies the penalty.
+    if not source.choose("reward.reward_manager.name", managers, nearest="naive") or not source[f"{_OVERLONG}.enable"]:
         return None
+    if source["reward.reward_kwargs.max_resp_len"] not in (None, source["data.max_response_length"]):
+        source.differs("reward.reward_kwargs.max_resp_len", "the overlong penalty ends at data.max_response_length")
     if source[f"{_OVERLONG}.penalty_factor"] != 1:
         source.differs(f"{_OVERLONG}.penalty_factor", "the overlong penalty grows to 1")
     return source.positive(f"{_OVERLONG}.len") / source.positive("data.max_response_length")
@@ -177,22 +185,32 @@ def _min_lr_ratio(source: Source) -> float | None:
     return source["actor.optim.min_lr_ratio"] if source["actor.optim.lr_scheduler_type"] == "cosine" else None
 
 
-def _eval_temperature(source: Source) -> float:
-    is_greedy = source.given.get("rollout.val_kwargs.do_sample") is False
-    return 0.0 if is_greedy else source["rollout.val_kwargs.temperature"]
+def _epochs(source: Source) -> int | None:
+    if not _above_zero("trainer.total_training_steps")(source):
+        return source["trainer.total_epochs"]
+    if source.has("trainer.total_epochs"):
+        source.differs("trainer.total_epochs", "the job takes all of its steps, even if that is more epochs")
+    return None
+
+
+def _limit(name: str) -> Rule:
+    def rule(source: Source) -> int | None:
+        if (limit := _above_zero(name)(source)) and source["data.shuffle"]:
+            source.differs(name, f"the job has the first {limit} rows, and not a random choice")
+        return limit
+
+    return rule
 
 
 _RULES: dict[str, Rule] = {
     "method": _method,
     "steps": _above_zero("trainer.total_training_steps"),
-    "epochs": lambda source: (
-        None if (source["trainer.total_training_steps"] or 0) > 0 else source["trainer.total_epochs"]
-    ),
+    "epochs": _epochs,
     "model.name": lambda source: _needed(source, "model.path", "a --model"),
     "model.lora": _lora,
     "model.load_args": _load_args,
     "data.train": lambda source: _needed(source, "data.train_files", "its --data"),
-    "data.limit": _above_zero("data.train_max_samples"),
+    "data.limit": _limit("data.train_max_samples"),
     "data.shuffle": lambda source: None if source["data.shuffle"] else False,
     "prompt.overlong": _overlong,
     "sampling.top_k": lambda source: max(source["rollout.top_k"], 0),
@@ -224,8 +242,7 @@ _RULES: dict[str, Rule] = {
     ),
     "vllm": lambda source: sampler(source, "rollout.name"),
     "eval.every": lambda source: max(source["trainer.test_freq"], 0),
-    "eval.limit": _above_zero("data.val_max_samples"),
-    "eval.temperature": _eval_temperature,
+    "eval.limit": _limit("data.val_max_samples"),
     "eval.top_k": lambda source: max(source["rollout.val_kwargs.top_k"], 0),
     "checkpoint.every": lambda source: max(source["trainer.save_freq"], 0),
     "checkpoint.keep": _above_zero("trainer.max_actor_ckpt_to_keep"),
@@ -236,11 +253,14 @@ VERL = Framework(
     name="verl 0.9",
     counterparts={ours: theirs.verl for ours, theirs in COUNTERPARTS.items()},
     rules=_RULES | verl_rewards.RULES,
-    extras=verl_rewards.EXTRAS | {"data.choices_column": (lambda source: False, "verl adds no options to a prompt")},
+    extras=verl_rewards.EXTRAS | PROMPT_EXTRAS,
     defaults={
         "defaults": list,
         "actor.clip_ratio": 0.2,
         f"{_OVERLONG}.penalty_factor": 1.0,
+        "algorithm.filter_groups.metric": "reward",
+        "reward.reward_kwargs.max_resp_len": int,
+        "reward.reward_manager.name": "naive",
         "trainer.project_name": "verl_examples",
         "trainer.experiment_name": "gsm8k",
         "trainer.n_gpus_per_node": 8,

@@ -37,7 +37,11 @@ def _task(source: Source) -> dict[str, Any] | None:
         source.differs("data_source", f"'{name}' gets the share of all its tests that pass. verl runs only up to ten")
         return {"kind": "code", "scoring": "fraction", "instruction": ""}
     if _MATH.search(name):
-        source.differs("data_source", f"'{name:.60}' is graded by forkwise's math task, which gives 1 or 0")
+        source.differs(
+            "data_source",
+            f"'{name:.60}' is graded by forkwise's math task, which gives 1 or 0, and accepts any marked answer. "
+            "verl's scorers each accept one form, such as `#### 72`, and DAPO's gives 1 or -1",
+        )
         return {"kind": "math", "answer_format": "strict"}
     source.differs("data_source", f"forkwise has no scorer for '{name:.60}', so {_NAME_ONE}")
     return None

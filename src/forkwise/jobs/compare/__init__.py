@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from forkwise import distributed
+from forkwise import distributed, interrupts
 from forkwise import terminal as terminal
 from forkwise.analysis.comparison import Comparison, summarize
 from forkwise.analysis.paired import Curve as Curve
@@ -45,13 +45,13 @@ def compare(recipe: Recipe, settings: Mapping[str, Any], out: str | None) -> tup
     except ValidationError as error:
         raise UserError(explain(error).replace("Setting ", "Setting compare.", 1)) from error
     job = {key: value for key, value in job.items() if key not in SET_FOR_EACH_RUN}
-    with claim(out or f"runs/compare-{Path(recipe or 'job').stem}") as path:
+    with interrupts.handled(), claim(out or f"runs/compare-{Path(recipe or 'job').stem}") as path:
         folder = ComparisonFolder(path)
         folder.hold(job)
         with Runner(plan, folder) as runner:
             tuned = _tune(plan, runner)
             runs = {arm: _planned(plan, arm, tuned[arm], range(plan.seeds)) for arm in plan.arms}
-            runner.finish([run for paired in zip(*runs.values(), strict=True) for run in paired], "Run")
+            runner.finish([run for paired in zip(*runs.values(), strict=True) for run in paired], tuning=False)
         for run in (run for own in runs.values() for run in own if run.name in runner.failed):
             raise UserError(f"The run {folder.run(run.name)} failed. {runner.failed[run.name].error}")
         curves = {arm: list(map(runner.curve, own)) for arm, own in runs.items()}
@@ -72,7 +72,7 @@ def _tune(plan: CompareSettings, runner: Runner) -> dict[str, Table]:
         for arm in plan.arms
         for candidates in [plan.candidates(arm)]
     }
-    runner.finish([run for own in trials.values() for _, runs in own for run in runs], "Tuning run")
+    runner.finish([run for own in trials.values() for _, runs in own for run in runs], tuning=True)
 
     def rank(trial: tuple[Table, list[PlannedRun]]) -> tuple[float, ...]:
         runs = trial[1]

@@ -11,7 +11,7 @@ from forkwise.analysis.paired import Curve
 from forkwise.errors import UserError
 from forkwise.jobs.compare.plan import CompareSettings, PlannedRun
 from forkwise.jobs.compare.results import FORMAT, ComparisonFolder, Result
-from forkwise.jobs.compare.workers import Outcome, cores, open_workers, remove_weights, train_run
+from forkwise.jobs.compare.workers import Outcome, Stopping, cores, open_workers, remove_weights, train_run
 from forkwise.methods.registry import load_config
 
 logger = logging.getLogger(__name__)
@@ -31,15 +31,14 @@ class Runner(contextlib.ExitStack):
         result = self._folder.result(run.name, self._stop_at)
         return result["curve"] if result else self.failed[run.name].curve
 
-    def finish(self, runs: Sequence[PlannedRun], noun: str) -> None:
+    def finish(self, runs: Sequence[PlannedRun], *, tuning: bool) -> None:
         folder = self._folder
         if not (left := [run for run in runs if not folder.result(run.name, self._stop_at)]):
             return
         workers = self._workers = self._workers or self.enter_context(open_workers(*self._check_arms()))
+        stopping = Stopping(self._stop_at, on_collapse=tuning)
         running = {
-            workers.submit(
-                train_run, folder.job, run.changes | {"seed": run.seed}, folder.run(run.name), self._stop_at
-            ): run
+            workers.submit(train_run, folder.job, run.changes | {"seed": run.seed}, folder.run(run.name), stopping): run
             for run in left
         }
         for done, future in enumerate(as_completed(running), start=len(runs) - len(left) + 1):
@@ -49,7 +48,7 @@ class Runner(contextlib.ExitStack):
                 raise UserError("A worker died, perhaps for lack of memory. Resume with fewer --workers.") from error
             last = outcome.curve[-1]
             terminal.say(
-                f"{noun} {done} of {len(runs)}: {run.arm}, seed {run.seed}, "
+                f"{'Tuning run' if tuning else 'Run'} {done} of {len(runs)}: {run.arm}, seed {run.seed}, "
                 f"has {last['accuracy']:.1%} at step {last['step']:.0f}, after {last['seconds']:,.0f} s"
             )
 

@@ -5,8 +5,10 @@ import multiprocessing
 import os
 import signal
 import threading
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,22 +33,25 @@ class Outcome(NamedTuple):
     """Why the run ended early, as one that diverges does."""
 
 
-class _StopAt(Callback):
-    def __init__(self, target: float) -> None:
-        self._target = target
+@dataclass(frozen=True)
+class Stopping(Callback):
+    target: float | None
+    on_collapse: bool
+    """Whether to give up once accuracy has halved, and fallen by ten points, as at a rate that is far too high."""
 
     def on_start(self, run: Run) -> None:
         evaluated = [line for line in run.history if "eval_accuracy" in line]
-        sets = {(line["step"], line["dataset"]) for line in evaluated}
-        is_whole = len(sets) == len({step for step, _ in sets}) * len({name for _, name in sets})
-        if evaluated and is_whole and curve_of(evaluated)[-1]["accuracy"] >= self._target:
-            run.stop()
+        sets = Counter(line["step"] for line in evaluated)
+        if len(set(sets.values())) == 1:  # The latest step has had all of its sets.
+            start, now = (curve_of(evaluated)[index]["accuracy"] for index in (0, -1))
+            if (self.target and now >= self.target) or (self.on_collapse and now < min(start / 2, start - 0.1)):
+                run.stop()
 
     def on_evaluation(self, run: Run, metrics: object) -> None:
         self.on_start(run)
 
 
-def train_run(job: Path, settings: Table, folder: Path, stop_at: float | None) -> Outcome:
+def train_run(job: Path, settings: Table, folder: Path, stopping: Stopping) -> Outcome:
     """Trains or resumes one run. What it prints goes to a log beside its folder."""
     status, error = read_status(folder), None
     if not status or status["state"] != "finished":
@@ -57,7 +62,7 @@ def train_run(job: Path, settings: Table, folder: Path, stop_at: float | None) -
             contextlib.redirect_stderr(log),
         ):
             try:
-                train(job, **settings, out=folder, resume=True, callbacks=[_StopAt(stop_at)] if stop_at else [])
+                train(job, **settings, out=folder, resume=True, callbacks=[stopping])
             except UserError as failure:
                 if not any(line["step"] for line in RunFolder(folder).metrics()):
                     raise UserError(f"The run {folder} failed: {failure}") from None

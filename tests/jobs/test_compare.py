@@ -1,0 +1,122 @@
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import tomli_w
+
+import forkwise
+from forkwise import UserError
+from forkwise.jobs.compare import compare
+from forkwise.jobs.compare.results import curve_of
+from forkwise.jobs.compare.workers import Stopping, train_run
+from forkwise.trainer.folder import RunFolder
+from tests import command, quick
+
+ARMS = ["--method", "grpo", "--arm", "method=dr-grpo rollout.group_size=4", "--seeds", 2, "--target", 0.8]
+LRS = ["--lr", 1e-7, "--lr", 3e-2, "--set", "compare.tuning_seeds=1"]
+
+
+def low_token(response, problem):
+    return response.tokens[0] < 128
+
+
+def write_job(model, folder):
+    held_out = [{"prompt": f"What is {n} + 3?"} for n in range(32)]
+    job = {
+        "model": {"name": model, "dtype": "float32", "fast_paths": False},
+        "data": {"train": quick.ROWS, "eval": str(quick.write_rows(folder / "test.jsonl", held_out))},
+        "reward": f"{__file__}:low_token",
+        "steps": 8,
+        "sampling": {"max_tokens": 1},
+        "eval": {"every": 2},
+        "checkpoint": {"every": 2},
+    }
+    (folder / "job.toml").write_text(tomli_w.dumps(job))
+    return folder / "job.toml"
+
+
+def results(folder):
+    file = folder / "results.jsonl"
+    return {each["run"]: each for each in map(json.loads, file.read_text().splitlines())} if file.exists() else {}
+
+
+@pytest.fixture(scope="module")
+def finished(one_layer_model, tmp_path_factory):
+    """The arguments and the outcome of a comparison that was killed after its first runs, and then resumed."""
+    folder = tmp_path_factory.mktemp("compare")
+    arguments = ["compare", write_job(one_layer_model, folder), *ARMS, *LRS, "--out", folder / "out"]
+    with psutil.Popen(
+        [sys.executable, "-m", "forkwise", *map(str, arguments), "--workers", "2"], stderr=subprocess.DEVNULL
+    ) as first:
+        while len(before := results(folder / "out")) < 2:
+            assert first.poll() is None
+            time.sleep(0.02)
+        workers = first.children()
+        first.kill()
+    while any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in workers):
+        time.sleep(0.02)
+    assert len(results(folder / "out")) < 8
+    resumed = command.apart(*arguments, "--workers", 1, "--json")
+    assert resumed.status == 0, resumed.err
+    assert before.items() <= results(folder / "out").items()
+    return arguments, json.loads(resumed.out)
+
+
+def test_each_arm_is_tuned_on_other_seeds_and_then_trained_as_train_would(finished, tmp_path):
+    (_, job, *_, out), outcome = finished
+    assert [(each["tuned"], each["reached"]) for each in outcome["arms"]] == [({"optim.lr": 3e-2}, 2)] * 2
+    assert sorted(name.rpartition("-")[2] for name in results(out)) == ["0", "0", "1", "1", *["1000"] * 4]
+    [compared] = [each for name, each in results(out).items() if name.startswith("method-dr") and name.endswith("-1")]
+    alone = forkwise.train(job, method="dr-grpo", rollout={"group_size": 4}, optim={"lr": 3e-2}, seed=1, out=tmp_path)
+    expected = curve_of(RunFolder(alone.folder).metrics())
+    assert [each | {"seconds": 0} for each in compared["curve"]] == [each | {"seconds": 0} for each in expected]
+    assert not list(out.glob("runs/*/model")) and json.loads((out / "comparison.json").read_text())["target"] == 0.8
+
+
+def test_a_finished_comparison_is_shown_again_in_the_terminal_and_the_report(finished, capsys, visit):
+    arguments, outcome = finished
+    before, shown = results(arguments[-1]), command.in_process(capsys, *arguments).out
+    verdict, ratio = outcome["differences"][0]["verdict"], outcome["differences"][0]["ratios"]["tokens_generated"]
+    text = visit(arguments[-1] / "report.html").inner_text("main")
+    for each in (shown, text):
+        assert verdict in each and f"{ratio['value']:.2f} [{ratio['low']:.2f}, {ratio['high']:.2f}]" in each
+    assert results(arguments[-1]) == before
+
+
+def test_a_folder_of_another_job_is_refused(finished, capsys, tmp_path):
+    arguments, _ = finished
+    assert "with another steps" in command.in_process(capsys, *arguments, "--steps", 9).err
+    (tmp_path / "job.toml").write_text("mine")
+    assert "other than a comparison" in command.in_process(capsys, *arguments, "--out", tmp_path).err
+    assert (tmp_path / "job.toml").read_text() == "mine"
+
+
+def test_a_run_stops_at_its_target(one_layer_model, tmp_path):
+    outcome = train_run(
+        write_job(one_layer_model, tmp_path), {"optim.lr": 3e-2}, tmp_path / "run", Stopping(0.7, False)
+    )
+    *earlier, last = (point["accuracy"] for point in outcome.curve)
+    assert max(earlier) < 0.7 <= last and len(earlier) < 4
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"compare.arms": {"a": {}}}, "at least two arms"),
+        ({"compare.seeds": 1}, "compare.seeds"),
+        ({"compare.stop": True}, "stop needs a target"),
+        ({"compare.baselines": "c"}, "'c' is no arm"),
+        ({"compare.arms": {"a": {}, "b": {"seed": 1}}}, "can't set seed"),
+        ({"compare.arms": {"a": {"optim.rate": 1}, "b": {}}}, "In the arm 'a'.*unknown key 'rate'"),
+        ({"data.eval": []}, "nothing to evaluate on"),
+    ],
+)
+def test_a_mistake_is_named_before_any_run(settings, message, one_layer_model, tmp_path):
+    arms = {} if "compare.arms" in settings else {"compare.arms": {"a": {}, "b": {"method": "dapo"}}}
+    with pytest.raises(UserError, match=message):
+        compare(write_job(one_layer_model, tmp_path), arms | settings, str(tmp_path / "out"))
+    assert not Path(tmp_path, "out/runs").exists()
