@@ -1,20 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+PYTEST_ON_CPU := CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses 2
 
-.PHONY: quickstart test test-integrations test-vllm gpu-check lint docs
+.PHONY: quickstart test test-integrations test-vllm test-gpu gpu-check lint docs
 
 quickstart: .venv/installed
 	$(BIN)/forkwise train quickstart
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 2
+	$(PYTEST_ON_CPU)
 
 test-integrations: .venv/installed-integrations
-	$(BIN)/pytest --numprocesses 2 tests/integrations
+	$(PYTEST_ON_CPU) tests/integrations
 
 test-vllm: .venv/installed-dev .venv-vllm/installed
 	$(BIN)/pytest tests/samplers/vllm/against_vllm.py -v -s
+
+test-gpu: .venv/installed-dev
+	$(BIN)/pytest --numprocesses 4 tests/gpu
 
 gpu-check: .venv/installed
 	$(BIN)/python benchmarks/gpu.py $(ARGS)

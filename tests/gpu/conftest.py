@@ -1,4 +1,4 @@
-"""These tests need a CUDA GPU, and fail without one. `make gpu-check` runs them."""
+"""These tests need a CUDA GPU, and fail without one. `make test-gpu` runs them."""
 
 import pytest
 import torch

@@ -60,7 +60,6 @@ def test_a_model_learns_with_forks(job):
     job |= {"method": "hdl", "rollout.signal": "entropy", "steps": 30, "sampling.max_tokens": 8, "optim.lr": 3e-3}
     job |= {"reward": {"functions": forkwise.trl_reward(low_tokens), "task_weight": 0}}
     rewards = [line["reward"] for line in steps_of(forkwise.train(**job))]
-    print(rewards)
     assert rewards[0] < 0.7 and rewards[-1] > 0.85
 
 
@@ -70,7 +69,6 @@ def test_a_repeatable_run_resumes_to_nearly_the_same_weights(job, tmp_path):
     resumed = forkwise.train(out=job["out"], resume=True, steps=2).folder
     whole = forkwise.train(**job | {"steps": 2, "out": tmp_path / "whole"}).folder
     resumed, whole = (command.weights(folder / "model") for folder in (resumed, whole))
-    print(plain.relative_error(resumed, whole))
     assert plain.relative_error(resumed, whole) < 0.01 * plain.relative_error(first, whole)
 
 
@@ -100,7 +98,6 @@ def test_the_dry_run_estimates_the_peak(job):
     with assembled(job) as trainer:
         torch.cuda.reset_peak_memory_stats()
         trainer.step()
-    print(estimate, torch.cuda.max_memory_allocated())
     assert estimate == pytest.approx(torch.cuda.max_memory_allocated(), rel=0.3)
 
 
