@@ -71,6 +71,24 @@ def test_a_missed_target_gives_a_bound_or_no_ratio():
     assert [row["reached"] for row in arms] == ["2 of 2", "0 of 2"] and differences[0]["seconds"] == "at least 4.00"
 
 
+@pytest.mark.parametrize(
+    ("ours", "theirs", "verdict"),
+    [
+        (
+            [0.6] * 15 + [0.4],
+            [0.4] * 16,
+            "Beside old, new misses the target in fewer seeds, and reaches the target soon",
+        ),
+        ([0.6] * 15 + [0.4], [0.6] * 16, "Beside old, new reaches the target sooner"),
+        ([0.6, 0.4] * 8, [0.4, 0.6] * 8, "These seeds can't tell new from old."),
+        ([0.4] * 16, [0.4] * 16, "These seeds can't tell new from old. Neither reached the target."),
+    ],
+)
+def test_a_few_misses_do_not_hide_a_clear_winner(ours, theirs, verdict):
+    comparison = compared([curve(2, 0, last) for last in ours], [curve(10, 0, last) for last in theirs])
+    assert comparison.differences[0].verdict.startswith(verdict)
+
+
 def test_the_default_target_is_one_that_every_run_reaches_and_none_starts_at():
     assert paired.common_target([curve(1, 0.1, 0.58, 0.3), curve(1, 0.2, 0.7)]) == 0.58
     comparison = compared([curve(1, 0.2, 0.1)] * 2, [curve(1, 0.2, 0.7)] * 2, target=None)

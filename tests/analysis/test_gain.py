@@ -43,7 +43,7 @@ def test_the_gain_is_the_one_that_can_be_worked_out(tokenizer):
     """One digit counts. Of 19 random points, the 10 up to it give variance. A fork has 11 tokens on average."""
     signals = {"exact": At(DECIDING), "costly": At(DECIDING, thinks=True), "late": At(DECIDING + 1)}
     exact, costly, late = gains(tokenizer, lambda response, problem: response.text[DECIDING] == "1", 200, **signals)
-    assert exact.gain == pytest.approx(19 / 10, abs=exact.gain_high - exact.gain_low) and 1.5 < exact.gain_low
+    assert exact.gain == pytest.approx(19 / 10, abs=exact.gain_high - exact.gain_low) and exact.gain_low > 1.5
     assert exact.variance == pytest.approx(0.25, abs=0.02)
     assert "better forks than chance" in exact.verdict
     assert costly.generated == 21 and costly.gain == pytest.approx(exact.gain * 33 / (33 + 21))

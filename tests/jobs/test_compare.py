@@ -11,8 +11,10 @@ import tomli_w
 import forkwise
 from forkwise import UserError
 from forkwise.jobs.compare import compare
+from forkwise.jobs.compare.plan import CompareSettings
 from forkwise.jobs.compare.results import curve_of
 from forkwise.jobs.compare.workers import Stopping, train_run
+from forkwise.methods.registry import load_config
 from forkwise.trainer.folder import RunFolder
 from tests import command, quick
 
@@ -89,23 +91,40 @@ def test_a_finished_comparison_is_shown_again_in_the_terminal_and_the_report(fin
 
 def test_a_folder_of_another_job_is_refused(finished, capsys, tmp_path):
     arguments, _ = finished
-    assert "with another steps" in command.in_process(capsys, *arguments, "--steps", 9).err
+    (other := tmp_path / "other.toml").write_text(arguments[1].read_text().replace("steps = 8", "steps = 9"))
+    assert "with another steps" in command.in_process(capsys, "compare", other, *arguments[2:]).err
     (tmp_path / "job.toml").write_text("mine")
     assert "other than a comparison" in command.in_process(capsys, *arguments, "--out", tmp_path).err
     assert (tmp_path / "job.toml").read_text() == "mine"
 
 
 def test_a_run_stops_at_its_target(one_layer_model, tmp_path):
-    outcome = train_run(
-        write_job(one_layer_model, tmp_path), {"optim.lr": 3e-2}, tmp_path / "run", Stopping(0.7, False)
-    )
+    run = write_job(one_layer_model, tmp_path), {"optim.lr": 3e-2}, tmp_path / "run"
+    with pytest.raises(UserError, match="the target must be higher"):
+        train_run(*run, Stopping(0.01, at_target=True, on_collapse=False))
+    outcome = train_run(*run, Stopping(0.7, at_target=True, on_collapse=False))
     *earlier, last = (point["accuracy"] for point in outcome.curve)
     assert max(earlier) < 0.7 <= last and len(earlier) < 4
+
+
+def test_a_pool_is_paid_for_at_the_start_and_a_hinters_tokens_count():
+    step = {"seconds": 1, "tokens_generated": 0, "tokens_trained": 5}
+    lines = [{"step": 0, "eval_accuracy": 0.1}, {"step": 1, "pool_tokens": 900, **step}]
+    lines += [{"step": 2, "hinter/tokens_trained": 3, **step}, {"step": 2, "eval_accuracy": 0.2}]
+    assert [(each["tokens_generated"], each["tokens_trained"]) for each in curve_of(lines)] == [(900, 0), (900, 13)]
+
+
+def test_an_arm_of_another_method_keeps_the_flags_and_its_empty_tables():
+    plan = CompareSettings(arms={"a": {}, "b": {"method": "hdl", "model": {"lora": {}}}})
+    plan = plan.with_flags({"loss": {"clip_low": 0.1}})
+    a, b = (load_config("quickstart", plan.changes(arm) | {"method": "dapo"}) for arm in "ab")
+    assert (a.loss.clip_low, b.loss.clip_low) == (0.1, 0.1) and b.model.lora and not a.model.lora
 
 
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
+        ({"compare.arms": {"a": {"optim.lr": 1e-5}, "b": {}}, "compare.lrs": 1e-6}, "lrs would replace"),
         ({"compare.arms": {"a": {}}}, "at least two arms"),
         ({"compare.seeds": 1}, "compare.seeds"),
         ({"compare.stop": True}, "stop needs a target"),

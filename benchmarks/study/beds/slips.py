@@ -35,7 +35,7 @@ class Slips(Sums):
                 return None
             positions = explorer.forkable(root)
             scores = await hindsight.Hindsight().score(root, positions, explorer.policy)
-            return positions[scores.values.argmax()] // TOKENS_PER_LINE == line
+            return 0 <= positions[scores.values.argmax()] - line * TOKENS_PER_LINE <= 1  # It resamples the digit.
 
         found = [each for each in await gather(map(finds_the_slip, explorers)) if each is not None]
         return [Gate("failed roots whose top fork is at the first slip", fmean(found), low=0.6)]

@@ -56,9 +56,7 @@ def summarize(
     differences = []
     for rank, baseline in enumerate(baselines):
         for arm in (arm for arm in curves if arm not in baselines[: rank + 1]):
-            ratios = paired.ratios(target, curves[arm], curves[baseline]) if target else {}
-            final = paired.differences(curves[arm], curves[baseline]) if has_finals else {}
-            differences.append(Difference(arm, baseline, ratios, final, _verdict(arm, baseline, ratios, final)))
+            differences.append(_difference(arm, baseline, curves, target, has_finals))
     return Comparison(
         len(every) // len(curves), fmean(curve[0]["accuracy"] for curve in every), target, arms, differences
     )
@@ -74,15 +72,31 @@ def _summary(
     return ArmSummary(arm, tuned, len(reached) if target else None, means, final)
 
 
-def _verdict(arm: str, baseline: str, ratios: Mapping[str, Ratio], final: Mapping[str, Estimate]) -> str:
-    """Returns a sentence that claims only what an interval shows."""
+def _difference(
+    arm: str, baseline: str, curves: Mapping[str, Sequence[Curve]], target: float | None, has_finals: bool
+) -> Difference:
+    ours, theirs = curves[arm], curves[baseline]
+    ratios = paired.ratios(target, ours, theirs) if target else {}
+    final = paired.differences(ours, theirs) if has_finals else {}
+    sides = {name: each.side_of(1) for name, each in ratios.items()}
+    sides |= {name: each.side_of(0) for name, each in final.items()}
+    if target and not all(paired.cost_to(target, curve) for curve in (*ours, *theirs)):
+        sides |= {name: side for name, side in paired.sign_tests(target, ours, theirs).items() if side}
+    verdict = _verdict(arm, baseline, sides)
+    if target and not any(paired.cost_to(target, curve) for curve in (*ours, *theirs)):
+        verdict += " Neither reached the target."
+    elif sides.get("seconds") and (ours[0][0]["tokens_generated"] or theirs[0][0]["tokens_generated"]):
+        verdict += " The seconds leave out sampling a pool and selecting from it."
+    return Difference(arm, baseline, ratios, final, verdict)
+
+
+def _verdict(arm: str, baseline: str, sides: Mapping[str, int]) -> str:
+    """Returns a sentence that claims only what an interval or a test shows."""
     claims = {
+        "reached": ("misses the target in more seeds", "misses the target in fewer seeds"),
         "seconds": ("reaches the target sooner", "reaches the target later"),
         "tokens_generated": ("generates fewer tokens on the way", "generates more tokens on the way"),
         "accuracy": ("ends less accurate", "ends more accurate"),
-    }
-    sides = {name: each.side_of(1) for name, each in ratios.items()} | {
-        name: each.side_of(0) for name, each in final.items()
     }
     shown = [pair[sides[name] > 0] for name, pair in claims.items() if sides.get(name)]
     if not shown:

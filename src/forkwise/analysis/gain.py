@@ -15,6 +15,9 @@ from forkwise.scheduling import gather, run
 from forkwise.signals.baselines import Random
 from forkwise.trajectories import Floats, Rollout
 
+_FEWEST_PROBLEMS = 8
+"""A bootstrap over fewer gives an interval that is far too narrow."""
+
 
 @dataclass(frozen=True)
 class Gain:
@@ -68,9 +71,8 @@ def measure_gains(strategies: Mapping[str, Branching], explorers: Sequence[Explo
         with np.errstate(divide="ignore", invalid="ignore"):
             ratios = np.asarray(ours.squares / (ours.tokens + ours.signal_tokens) / (theirs.squares / theirs.tokens))
         is_defined = np.isfinite(ratios)
-        low, high = (
-            np.quantile(ratios[is_defined], [0.025, 0.975]).tolist() if is_defined.mean() > 0.975 else (None, None)
-        )
+        has_interval = is_defined.mean() > 0.975 and len(explorers) >= _FEWEST_PROBLEMS
+        low, high = np.quantile(ratios[is_defined], [0.025, 0.975]).tolist() if has_interval else (None, None)
         totals = _Yield(*own.sum(0).tolist())
         gains.append(
             Gain(

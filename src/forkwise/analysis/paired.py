@@ -76,6 +76,31 @@ def ratios(target: float, arm: Sequence[Curve], baseline: Sequence[Curve]) -> di
     return found
 
 
+def sign_tests(target: float, arm: Sequence[Curve], baseline: Sequence[Curve]) -> dict[str, int]:
+    """Returns 1 or -1 where the arm is above or below the baseline in more seeds than chance explains, and otherwise 0.
+
+    It tests `reached` and each cost. Unlike a ratio, it holds however many runs missed the target.
+    """
+
+    def beats(winner: Sequence[Curve], loser: Sequence[Curve], cost: str) -> bool:
+        pairs = [
+            (cost_to(target, own), cost_to(target, other) or other[-1])
+            for own, other in zip(winner, loser, strict=True)
+        ]
+        return _is_most(sum(bool(own and own[cost] < other[cost]) for own, other in pairs), len(pairs))
+
+    leads = [
+        bool(cost_to(target, own)) - bool(cost_to(target, other)) for own, other in zip(arm, baseline, strict=True)
+    ]
+    more, fewer = leads.count(1), leads.count(-1)
+    sides = {cost: beats(baseline, arm, cost) - beats(arm, baseline, cost) for cost in COSTS}
+    return sides | {"reached": _is_most(more, more + fewer) - _is_most(fewer, more + fewer)}
+
+
+def _is_most(count: int, trials: int) -> bool:
+    return bool(stats.binom.sf(count - 1, trials, 0.5) < 0.025)
+
+
 def differences(arm: Sequence[Curve], baseline: Sequence[Curve]) -> dict[str, Estimate]:
     """Returns the arm's last evaluation minus the baseline's, for each figure that every run has."""
     return {

@@ -199,9 +199,12 @@ def _without_unrecorded_arguments(before: Table, now: Table) -> Table:
     return now
 
 
-def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Returns a nested table as a flat one with dotted keys."""
+def flatten(table: Mapping[str, Any], prefix: str = "", *, keep_empty: bool = False) -> dict[str, Any]:
+    """Returns a nested table as a flat one with dotted keys. In settings, an empty table turns its feature on."""
     dotted: dict[str, Any] = {}
     for key, value in table.items():
-        dotted |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
+        if isinstance(value, Mapping) and (value or not keep_empty):
+            dotted |= flatten(value, f"{prefix}{key}.", keep_empty=keep_empty)
+        else:
+            dotted[prefix + key] = value
     return dotted

@@ -10,24 +10,16 @@ from typing import Any
 from pydantic import ValidationError
 
 from forkwise import distributed, interrupts
-from forkwise import terminal as terminal
 from forkwise.analysis.comparison import Comparison, summarize
-from forkwise.analysis.paired import Curve as Curve
 from forkwise.analysis.paired import merit
 from forkwise.config.merging import Recipe, Table, explain, merge, read_recipe
 from forkwise.errors import UserError
 from forkwise.files import replace_file
 from forkwise.jobs.compare.plan import FIRST_TUNING_SEED, SET_FOR_EACH_RUN, CompareSettings, PlannedRun
 from forkwise.jobs.compare.results import FORMAT, ComparisonFolder
-from forkwise.jobs.compare.results import Result as Result
 from forkwise.jobs.compare.runner import Runner
-from forkwise.jobs.compare.workers import cores as cores
-from forkwise.jobs.compare.workers import open_workers as open_workers
-from forkwise.jobs.compare.workers import remove_weights as remove_weights
-from forkwise.jobs.compare.workers import train_run as train_run
 from forkwise.jobs.outputs import claim
 from forkwise.methods.registry import expand
-from forkwise.methods.registry import load_config as load_config
 from forkwise.report import write_report
 from forkwise.report.comparison import comparison_tables
 from forkwise.report.settings import ReportSettings
@@ -39,12 +31,15 @@ def compare(recipe: Recipe, settings: Mapping[str, Any], out: str | None) -> tup
     """Returns the comparison's folder and its outcome. `settings` may have `compare` keys. The same call resumes."""
     if distributed.world_size() > 1:
         raise UserError("compare gives each run one device, and starts its own processes. Run it without torchrun.")
-    job = merge(expand(read_recipe(recipe) if recipe else {}), expand(settings))
+    job, flags = (
+        {key: value for key, value in expand(layer).items() if key not in SET_FOR_EACH_RUN}
+        for layer in (read_recipe(recipe) if recipe else {}, settings)
+    )
     try:
-        plan = CompareSettings.model_validate(job.pop("compare", {}))
+        table = merge({"compare": job.pop("compare", {})}, {"compare": flags.pop("compare", {})})["compare"]
+        plan = CompareSettings.model_validate(table).with_flags(flags)
     except ValidationError as error:
         raise UserError(explain(error).replace("Setting ", "Setting compare.", 1)) from error
-    job = {key: value for key, value in job.items() if key not in SET_FOR_EACH_RUN}
     with interrupts.handled(), claim(out or f"runs/compare-{Path(recipe or 'job').stem}") as path:
         folder = ComparisonFolder(path)
         folder.hold(job)
@@ -52,11 +47,14 @@ def compare(recipe: Recipe, settings: Mapping[str, Any], out: str | None) -> tup
             tuned = _tune(plan, runner)
             runs = {arm: _planned(plan, arm, tuned[arm], range(plan.seeds)) for arm in plan.arms}
             runner.finish([run for paired in zip(*runs.values(), strict=True) for run in paired], tuning=False)
-        for run in (run for own in runs.values() for run in own if run.name in runner.failed):
-            raise UserError(f"The run {folder.run(run.name)} failed. {runner.failed[run.name].error}")
         curves = {arm: list(map(runner.curve, own)) for arm, own in runs.items()}
         comparison = summarize(curves, tuned, plan.baselines or list(plan.arms)[:1], plan.target, not plan.stop)
         _write(comparison, folder, [run for own in runs.values() for run in own])
+    for run in (run for own in runs.values() for run in own if run.name in runner.failed):
+        raise UserError(
+            f"The run {folder.run(run.name)} failed. {runner.failed[run.name].error}\n"
+            f"{path / 'report.html'} counts it as ending there. The same command tries it again."
+        )
     return path, comparison
 
 

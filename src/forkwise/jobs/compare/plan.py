@@ -1,5 +1,6 @@
 """The `[compare]` table, and the runs that it asks for."""
 
+import functools
 import hashlib
 import json
 import re
@@ -16,6 +17,8 @@ from forkwise.trainer.folder import flatten
 FIRST_TUNING_SEED = 1000
 """Tuning has seeds of its own, so that a lucky one can't flatter the arm that it chose."""
 SET_FOR_EACH_RUN = ("seed", "out")
+
+_dotted = functools.partial(flatten, keep_empty=True)
 
 
 class CompareSettings(Settings):
@@ -48,10 +51,16 @@ class CompareSettings(Settings):
                 raise ValueError(f"the variants of '{name}' must be a list of tables")
             if any(key in each for key in SET_FOR_EACH_RUN for each in (arm, *variants)):
                 raise ValueError(f"the arm '{name}' can't set seed or out, which differ for each run")
+            if self.lrs_of(name) and any("optim.lr" in _dotted(each) for each in (arm, *variants)):
+                raise ValueError(f"the arm '{name}' sets optim.lr, which lrs would replace. Give it lrs of its own")
         return self
 
+    def with_flags(self, flags: Table) -> Self:
+        """Puts flags under each arm's changes. In the job's file, an arm of another method would drop some of them."""
+        return self.model_copy(update={"arms": {name: _dotted(flags) | arm for name, arm in self.arms.items()}})
+
     def changes(self, arm: str) -> Table:
-        return flatten({key: value for key, value in self.arms[arm].items() if key not in ("variants", "lrs")})
+        return _dotted({key: value for key, value in self.arms[arm].items() if key not in ("variants", "lrs")})
 
     def lrs_of(self, arm: str) -> list[Any]:
         lrs = self.arms[arm].get("lrs", self.lrs)
@@ -60,7 +69,7 @@ class CompareSettings(Settings):
     def candidates(self, arm: str) -> list[Table]:
         """Returns the further changes among which tuning chooses for an arm."""
         rates = [{"optim.lr": lr} for lr in self.lrs_of(arm)] or [{}]
-        return [flatten(variant) | rate for variant in self.arms[arm].get("variants") or [{}] for rate in rates]
+        return [_dotted(variant) | rate for variant in self.arms[arm].get("variants") or [{}] for rate in rates]
 
 
 @dataclass(frozen=True)

@@ -33,13 +33,19 @@ class Result(TypedDict):
 
 
 def curve_of(lines: Sequence[Line]) -> list[dict[str, float]]:
-    """Returns a point for each evaluated step, with each figure's mean over the evaluation sets."""
+    """Returns a point for each evaluated step, with each figure's mean over the evaluation sets.
+
+    An offline run has paid for its pool before its first step.
+    """
     evaluations = defaultdict(list)
     for line in lines:
         if "eval_accuracy" in line:
             evaluations[line["step"]].append(line | {"accuracy": line["eval_accuracy"]})
     steps = [line for line in lines if "tokens_trained" in line]
-    steps = [line | {"tokens_generated": line["tokens_generated"] + line.get("pool_tokens", 0)} for line in steps]
+    spent = [{"seconds": 0, "tokens_generated": sum(line.get("pool_tokens", 0) for line in steps), "tokens_trained": 0}]
+    for line in steps:  # A second policy's update has its own key, such as hinter/tokens_trained.
+        trained = sum(value for key, value in line.items() if key.endswith("tokens_trained"))
+        spent.append({cost: spent[-1][cost] + (line | {"tokens_trained": trained})[cost] for cost in COSTS})
     return [
         {"step": step}
         | {
@@ -47,7 +53,7 @@ def curve_of(lines: Sequence[Line]) -> list[dict[str, float]]:
             for name in FIGURES
             if all(each.get(name) is not None for each in sets)
         }
-        | {cost: round(sum(line[cost] for line in steps[:step]), 3) for cost in COSTS}
+        | {cost: round(spent[step][cost], 3) for cost in COSTS}
         for step, sets in evaluations.items()
     ]
 
@@ -67,7 +73,7 @@ class ComparisonFolder:
     def hold(self, job: Table) -> None:
         """Stores the job that all arms share, or checks that it is the one whose results are here."""
         if self._results or (self.path / "runs").exists():
-            before, now = flatten(read_toml(self.job)), flatten(job)
+            before, now = (flatten(each, keep_empty=True) for each in (read_toml(self.job), job))
             for key in sorted(key for key in before.keys() | now.keys() if before.get(key) != now.get(key)):
                 raise UserError(f"{self.path} has runs of a job with another {key}. Name a new folder with --out.")
         elif not is_empty(self.path) and not self._file.exists():

@@ -36,7 +36,7 @@ class Runner(contextlib.ExitStack):
         if not (left := [run for run in runs if not folder.result(run.name, self._stop_at)]):
             return
         workers = self._workers = self._workers or self.enter_context(open_workers(*self._check_arms()))
-        stopping = Stopping(self._stop_at, on_collapse=tuning)
+        stopping = Stopping(self._plan.target, self._plan.stop, on_collapse=tuning)
         running = {
             workers.submit(train_run, folder.job, run.changes | {"seed": run.seed}, folder.run(run.name), stopping): run
             for run in left
@@ -53,7 +53,7 @@ class Runner(contextlib.ExitStack):
             )
 
     def _record(self, run: PlannedRun, outcome: Outcome) -> None:
-        path, curve, target = self._folder.run(run.name), outcome.curve, self._plan.target
+        path, curve = self._folder.run(run.name), outcome.curve
         if outcome.error:
             self.failed[run.name] = outcome
             logger.warning("The run %s failed. %s", path, outcome.error.partition("\n")[0])
@@ -62,8 +62,6 @@ class Runner(contextlib.ExitStack):
         self._folder.add(Result(format=FORMAT, run=run.name, changes=run.changes, stopped_at=stopped_at, curve=curve))
         if not self._plan.keep_models:
             remove_weights(path)
-        if target and curve[0]["accuracy"] >= target:
-            raise UserError(f"The model starts at {curve[0]['accuracy']:.1%}, so the target must be higher.")
 
     def _check_arms(self) -> tuple[int, int]:
         """Makes a dry run of each arm. Returns the numbers of workers and of GPUs."""
@@ -72,6 +70,7 @@ class Runner(contextlib.ExitStack):
         from forkwise.jobs.dry_run import dry_run
 
         plan, job, most, on_gpus = self._plan, self._folder.job, cores(), False
+        shares_servers = False
         for arm in plan.arms:
             try:
                 changes = [plan.changes(arm) | candidate for candidate in plan.candidates(arm)]
@@ -86,7 +85,8 @@ class Runner(contextlib.ExitStack):
                 most = min(most, max(1, (checked.memory.available or 0) // checked.memory.peak))
             elif not on_gpus:
                 most = 1
-            if config.vllm and config.vllm.start is not True:  # Its servers, or their GPUs, serve one job at a time.
-                return 1, 0
+            shares_servers |= bool(config.vllm and config.vllm.start is not True)
+        if shares_servers:  # They, or their GPUs, serve one job at a time.
+            return 1, 0
         gpus = torch.cuda.device_count() if on_gpus else 0
         return plan.workers or min(gpus or most, most), gpus

@@ -1,11 +1,11 @@
 """The processes that train a comparison's runs. Each has a GPU or a share of the cores, and takes one run at a time."""
 
 import contextlib
+import math
 import multiprocessing
 import os
 import signal
 import threading
-from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
@@ -36,16 +36,18 @@ class Outcome(NamedTuple):
 @dataclass(frozen=True)
 class Stopping(Callback):
     target: float | None
+    at_target: bool
     on_collapse: bool
     """Whether to give up once accuracy has halved, and fallen by ten points, as at a rate that is far too high."""
 
     def on_start(self, run: Run) -> None:
-        evaluated = [line for line in run.history if "eval_accuracy" in line]
-        sets = Counter(line["step"] for line in evaluated)
-        if len(set(sets.values())) == 1:  # The latest step has had all of its sets.
-            start, now = (curve_of(evaluated)[index]["accuracy"] for index in (0, -1))
-            if (self.target and now >= self.target) or (self.on_collapse and now < min(start / 2, start - 0.1)):
-                run.stop()
+        if not (accuracies := [point["accuracy"] for point in curve_of(run.history)]):
+            return
+        start, now, target = accuracies[0], accuracies[-1], self.target or math.inf
+        if start >= target:
+            raise UserError(f"The model starts at {start:.1%}, so the target must be higher.")
+        if (self.at_target and now >= target) or (self.on_collapse and now < min(start / 2, start - 0.1)):
+            run.stop()
 
     def on_evaluation(self, run: Run, metrics: object) -> None:
         self.on_start(run)
