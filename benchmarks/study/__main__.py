@@ -39,6 +39,7 @@ def pool_gates(job):
     pool = forkwise.select(**job, offline={"chunk": 64}, out=STARTS / "pool")
     everything = {"pool": str(pool.folder), "prompts": "all", "tokens": "all"}
     forkwise.select(offline=everything | {"responses": "all"}, out=STARTS / "pool-bolt")
+    forkwise.select(offline={"pool": str(pool.folder), "tokens": "all"}, out=STARTS / "pool-unmasked")
     correct = forkwise.select(
         offline=everything | {"responses": "rft", "weights": "uniform"}, out=STARTS / "pool-correct"
     )
