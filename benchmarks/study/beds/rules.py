@@ -7,9 +7,9 @@ from forkwise.methods.hints import hint_text
 from forkwise.scheduling import gather
 from forkwise.trajectories import Problem
 
-HINTS = {"Skip.": 0.8, "Capitals.": 0.6, "Careful.": 0.14, "Again.": 0.14}
+HINTS = {"Skip.": 0.8, "Capitals.": 0.6, "Careful.": 0.11, "Again.": 0.11}
 """For each hint that the hinter was taught, the chance that an operation with a capital label is then skipped."""
-_UNHINTED = 0.14
+_UNHINTED = 0.11
 
 
 class Rules(Sums):
