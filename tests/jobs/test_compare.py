@@ -1,4 +1,6 @@
 import json
+import multiprocessing
+import os
 import subprocess
 import sys
 import time
@@ -13,7 +15,7 @@ from forkwise import UserError
 from forkwise.jobs.compare import compare
 from forkwise.jobs.compare.plan import CompareSettings
 from forkwise.jobs.compare.results import curve_of
-from forkwise.jobs.compare.workers import Stopping, train_run
+from forkwise.jobs.compare.workers import Stopping, open_workers, train_run
 from forkwise.methods.registry import load_config
 from forkwise.trainer.folder import RunFolder
 from tests import command, quick
@@ -105,6 +107,14 @@ def test_a_run_stops_at_its_target(one_layer_model, tmp_path):
     outcome = train_run(*run, Stopping(0.7, at_target=True, on_collapse=False))
     *earlier, last = (point["accuracy"] for point in outcome.curve)
     assert max(earlier) < 0.7 <= last and len(earlier) < 4
+
+
+def test_an_interrupt_leaves_no_worker_that_the_pool_still_waits_for():
+    with pytest.raises(KeyboardInterrupt), open_workers(1, gpus=0) as workers:
+        pid = workers.submit(os.getpid).result()
+        workers.submit(time.sleep, 600)
+        raise KeyboardInterrupt
+    assert pid not in [each.pid for each in multiprocessing.active_children()] and not psutil.pid_exists(pid)
 
 
 def test_a_pool_is_paid_for_at_the_start_and_a_hinters_tokens_count():

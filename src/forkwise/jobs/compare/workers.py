@@ -12,8 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import psutil
-
 from forkwise import allocator
 from forkwise.config.merging import Table
 from forkwise.errors import UserError
@@ -92,16 +90,16 @@ def open_workers(count: int, gpus: int) -> Iterator[ProcessPoolExecutor]:
     shares = context.SimpleQueue()
     for index in range(count):
         shares.put({"CUDA_VISIBLE_DEVICES": visible[index % gpus]} if gpus else {})
-    before = set(psutil.Process().children())
+    before = set(multiprocessing.active_children())
     with ProcessPoolExecutor(count, context, _start, (shares, max(1, cores() // count))) as workers:
         try:
             yield workers
         except BaseException:
             workers.shutdown(wait=False, cancel_futures=True)
-            for child in set(psutil.Process().children()) - before:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    child.terminate()
-            psutil.wait_procs(set(psutil.Process().children()) - before, timeout=60)
+            for child in (children := set(multiprocessing.active_children()) - before):
+                child.terminate()
+            for child in children:  # Any other way of waiting hides a worker's end from the pool, which then hangs.
+                child.join(60)
             raise
 
 
