@@ -30,6 +30,7 @@ def gate_row(gate):
 
 def section(result):
     (title, arms), (_, differences), _ = comparison_tables(TypeAdapter(Comparison).validate_python(result)).items()
+    differences = [row for row in differences if row["seconds"]]  # There is no ratio if both arms missed the target.
     gates = [gate_row(Gate(**gate)) for gate in result["gates"]]
     return f"{markdown(gates)}\n{title}:\n\n{markdown(arms)}\n{markdown(differences)}"
 
