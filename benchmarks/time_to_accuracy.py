@@ -24,7 +24,7 @@ from forkwise.tasks.math.arithmetic import ArithmeticTask
 
 CHAINS = ArithmeticTask(depth=3, digits=1, train_size=1024, eval_size=128)
 FIRST_SEED = 10
-"""The recipe and the learning rate were chosen on earlier seeds."""
+"""Earlier seeds are for choosing the settings."""
 
 
 def questions(rows):

@@ -60,7 +60,7 @@ REWARDS = {"sum": last_number_is_right, "even": has_an_even_sum}
 
 
 class TrainerProcess:
-    """A trainer in a subprocess. `name` is `grpo`, `hdl`, or `trl-N` for TRL with micro-batches of N rows."""
+    """A trainer in a subprocess. `name` is `grpo`, `hdl`, `best`, or `trl-N` for TRL with micro-batches of N rows."""
 
     def __init__(self, name, options):
         from forkwise.allocator import allow_tuning
@@ -138,6 +138,8 @@ def _run_forkwise(method, options, out):
     from forkwise.trainer.loop import Trainer
     from forkwise.trainer.resources import open_resources
 
+    if method == "best":  # The study's fastest: the same rollouts, in groups of 4.
+        options.problems, options.rollouts = options.problems * options.rollouts // 4, 4
     settings = {
         "model": options.model,
         "data": _rows(options),
