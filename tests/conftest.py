@@ -3,11 +3,31 @@ import hashlib
 import os
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from filelock import FileLock
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tiny models are faster on one thread.
+
+
+@pytest.fixture(scope="session")
+def warm_math_workers():
+    from forkwise.tasks.math.equivalence import load_math_verify
+    from forkwise.tasks.math.workers import Workers
+
+    workers = Workers(1, 60, load_math_verify)
+    yield SimpleNamespace(call=workers.call, close=lambda: None)
+    workers.close()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def shared_math_workers(request, warm_math_workers):
+    """Each run would otherwise start processes that import sympy, which takes longer than a tiny model's training."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.parent.name != "math":  # Those tests are about the processes too.
+            patch.setattr("forkwise.tasks.math.task.Workers", lambda *_: warm_math_workers)
+        yield
 
 
 @pytest.fixture(scope="session")

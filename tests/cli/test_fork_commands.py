@@ -30,7 +30,7 @@ def test_the_gain_of_random_forks_is_one(run, monkeypatch):
     arguments = "forks", "--gain", "--signal", "random", "--signal", "hindsight", "--limit", 6
     chance, hindsight = json.loads(run(*arguments, "--json", **{"rollout.continuations": 2}).out)["gains"]
     assert (chance["gain"], chance["generated"]) == (1, 0) and hindsight["generated"] > 0
-    assert "can't tell random from random forks" in run(*arguments[:4], "--limit", 6).out
+    assert "can't tell random from random forks" in run(*arguments[:4], "--limit", 24).out
 
 
 def test_the_ranking_has_every_signal_behind_the_oracle(run, five_line_model, monkeypatch):

@@ -59,9 +59,9 @@ class Runner(contextlib.ExitStack):
             logger.warning("The run %s failed. %s", path, outcome.error.partition("\n")[0])
             return
         stopped_at = self._stop_at if curve[-1]["accuracy"] >= (self._stop_at or 2) else None
-        self._folder.add(Result(format=FORMAT, run=run.name, changes=run.changes, stopped_at=stopped_at, curve=curve))
-        if not self._plan.keep_models:
+        if not self._plan.keep_models:  # First, because a resumed comparison never returns to a run with a result.
             remove_weights(path)
+        self._folder.add(Result(format=FORMAT, run=run.name, changes=run.changes, stopped_at=stopped_at, curve=curve))
 
     def _check_arms(self) -> tuple[int, int]:
         """Makes a dry run of each arm. Returns the numbers of workers and of GPUs."""
