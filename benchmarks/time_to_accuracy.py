@@ -35,7 +35,7 @@ def prepare(options):
     """Teaches the model to write a line for each sum, in a few steps that leave it often wrong. Writes the problems."""
     rows, start = CHAINS.generate("train"), options.out / "start"
     if not (start / "model").exists():
-        optim = {"lr": 1e-4, "warmup_steps": 2, "schedule": "linear"}
+        optim = {"lr": 3e-5}  # At 1e-4, its samples are so alike that most groups have no gradient.
         forkwise.train(method="sft", model=options.model, data=rows[-32:], steps=4, optim=optim, out=start, resume=True)
     options.model, options.data = start / "model", options.out / "train.jsonl"
     replace_file(options.data, "".join(json.dumps(row) + "\n" for row in questions(rows[:-32])).encode())
@@ -91,7 +91,7 @@ if __name__ == "__main__":
     parser.add_argument("out", type=Path)
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--target", type=float, default=0.6)
-    parser.add_argument("--eval-every", type=int, default=3)
+    parser.add_argument("--eval-every", type=int, default=4)
     parser.add_argument("--trl-batch", type=int, default=16, help="TRL's per_device_train_batch_size")
     parser.set_defaults(steps=24, problems=4, new_tokens=48)
     parser.set_defaults(trl_weights="float32")  # Weights in bf16 are faster, but round most of each update away.

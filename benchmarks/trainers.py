@@ -138,7 +138,7 @@ def _run_forkwise(method, options, out):
     from forkwise.trainer.loop import Trainer
     from forkwise.trainer.resources import open_resources
 
-    if method == "best":  # The study's fastest: the same rollouts, in groups of 4.
+    if method == "best":  # The same rollouts in groups of 4, and Adam with less momentum.
         options.problems, options.rollouts = options.problems * options.rollouts // 4, 4
     settings = {
         "model": options.model,
@@ -149,6 +149,7 @@ def _run_forkwise(method, options, out):
         "problems_per_step": options.problems,
         "sampling.max_tokens": options.new_tokens,
         "optim.lr": options.lr,
+        "optim.betas": [0.5 if method == "best" else 0.9, 0.999],
     }
     settings |= HDL if method == "hdl" else {"rollout.group_size": options.rollouts}
     with open_resources(load_config(None, settings)) as resources:

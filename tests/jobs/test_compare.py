@@ -109,6 +109,13 @@ def test_a_run_stops_at_its_target(one_layer_model, tmp_path):
     assert max(earlier) < 0.7 <= last and len(earlier) < 4
 
 
+def test_a_worker_takes_no_more_threads_than_the_user_allows(monkeypatch):
+    monkeypatch.setattr("forkwise.jobs.compare.workers.cores", lambda: 64)
+    monkeypatch.setattr("torch.get_num_threads", lambda: 3)
+    with open_workers(1, gpus=0) as workers:
+        assert workers.submit(os.getenv, "OMP_NUM_THREADS").result() == "3"
+
+
 def test_an_interrupt_leaves_no_worker_that_the_pool_still_waits_for():
     with pytest.raises(KeyboardInterrupt), open_workers(1, gpus=0) as workers:
         pid = workers.submit(os.getpid).result()

@@ -85,13 +85,16 @@ def cores() -> int:
 @contextlib.contextmanager
 def open_workers(count: int, gpus: int) -> Iterator[ProcessPoolExecutor]:
     """If the block fails or is interrupted, each worker is asked to save its run and end."""
+    import torch  # It takes seconds, and a worker must set its environment before it imports torch.
+
     context = multiprocessing.get_context("spawn")
+    threads = min(torch.get_num_threads(), max(1, cores() // count))  # torch heeds a user's OMP_NUM_THREADS.
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
     shares = context.SimpleQueue()
     for index in range(count):
         shares.put({"CUDA_VISIBLE_DEVICES": visible[index % gpus]} if gpus else {})
     before = set(multiprocessing.active_children())
-    with ProcessPoolExecutor(count, context, _start, (shares, max(1, cores() // count))) as workers:
+    with ProcessPoolExecutor(count, context, _start, (shares, threads)) as workers:
         try:
             yield workers
         except BaseException:
