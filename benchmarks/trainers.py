@@ -16,8 +16,16 @@ from statistics import fmean
 
 MALLOC_ENVIRONMENT = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 """Allocator settings that the forkwise command applies. They also help TRL, so both trainers get them."""
-HDL = {"method": "hdl", "rollout.continuations": [2, 1], "rollout.signal": {"kind": "hindsight", "max_tokens": 16}}
-"""hdl with eight rollouts per problem, as in the reference job."""
+RECIPES = {
+    "grpo": {},
+    "less-momentum": {"optim.betas": [0.5, 0.999]},
+    "forks": {
+        "method": "hdl",
+        "problems_per_step": 6,
+        "rollout": {"continuations": [2], "signal": "surprisal", "candidates": "tokens"},
+    },
+}
+"""What each of our trainers changes in the job. `forks` has the quickstart's groups."""
 
 
 def job_parser(description):
@@ -60,7 +68,7 @@ REWARDS = {"sum": last_number_is_right, "even": has_an_even_sum}
 
 
 class TrainerProcess:
-    """A trainer in a subprocess. `name` is `grpo`, `hdl`, `best`, or `trl-N` for TRL with micro-batches of N rows."""
+    """A trainer in a subprocess. `name` is one of RECIPES, or `trl-N` for TRL with micro-batches of N rows."""
 
     def __init__(self, name, options):
         from forkwise.allocator import allow_tuning
@@ -138,8 +146,6 @@ def _run_forkwise(method, options, out):
     from forkwise.trainer.loop import Trainer
     from forkwise.trainer.resources import open_resources
 
-    if method == "best":  # The same rollouts in groups of 4, and Adam with less momentum.
-        options.problems, options.rollouts = options.problems * options.rollouts // 4, 4
     settings = {
         "model": options.model,
         "data": _rows(options),
@@ -149,9 +155,8 @@ def _run_forkwise(method, options, out):
         "problems_per_step": options.problems,
         "sampling.max_tokens": options.new_tokens,
         "optim.lr": options.lr,
-        "optim.betas": [0.5 if method == "best" else 0.9, 0.999],
     }
-    settings |= HDL if method == "hdl" else {"rollout.group_size": options.rollouts}
+    settings |= {"rollout": {"group_size": options.rollouts}} | RECIPES[method]
     with open_resources(load_config(None, settings)) as resources:
         trainer = Trainer(assemble(resources, RunFolder(out)))
         operations = _count_operations(resources.model.base)
