@@ -79,8 +79,9 @@ def main(options):
             own.append(stored(options.out / f"{name}-seed-{seed}.json", curve_of, name, start, seeded))
     comparison = summarize(curves, {name: {} for name in curves}, list(curves)[:2], options.target, has_finals=False)
     for title, rows in comparison_tables(comparison).items():
-        print(f"\n{title}")
-        show_table(list(rows[0]), [list(row.values()) for row in rows])
+        if rows:  # One trainer has no ratios.
+            print(f"\n{title}")
+            show_table(list(rows[0]), [list(row.values()) for row in rows])
 
 
 if __name__ == "__main__":
