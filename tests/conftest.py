@@ -8,6 +8,8 @@ from types import SimpleNamespace
 import pytest
 from filelock import FileLock
 
+from tests.needs import missing
+
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tiny models are faster on one thread.
 
 
@@ -134,7 +136,7 @@ def browser():
     from playwright.sync_api import sync_playwright
 
     if not (chromium := shutil.which("chromium")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs chromium")
+        missing("needs chromium")
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as launched:
         yield launched
 

@@ -110,6 +110,12 @@ def chat(tokenizer, end_tokens=()):
     return ChatFormat(tokenizer, PromptSettings(), frozenset(end_tokens), context=2048)
 
 
+def chat_with_template(tokenizer, template):
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.chat_template = template
+    return chat(tokenizer, [tokenizer.eos_token_id])
+
+
 def sampler(model, tokenizer, end_tokens=(), repeatable=None, **memory):
     return EmbeddedSampler(model, chat(tokenizer, end_tokens), MemorySettings(**memory), repeatable)
 

@@ -12,7 +12,8 @@ from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
-import pytest
+
+from tests.needs import missing
 
 
 def interpreter():
@@ -55,7 +56,7 @@ def compiled(capability, function, *arguments):
 
 def _require_triton():
     if not importlib.util.find_spec("triton"):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs triton")
+        missing("needs triton")
 
 
 def _process(start, *arguments):

@@ -73,8 +73,6 @@ def test_a_stored_adapter_is_sized_without_its_weights(random_model, tmp_path):
 
 
 def test_4bit_weights_and_8bit_moments_are_as_large_as_bitsandbytes_makes_them(tokenizer, tmp_path):
-    pytest.importorskip("bitsandbytes")
-
     folder = tiny.save(
         tiny.make_network("llama", tokenizer, hidden_size=128, intermediate_size=256), tokenizer, tmp_path
     )

@@ -1,5 +1,6 @@
 """8-bit AdamW, against bitsandbytes' own optimiser and against fp32 AdamW."""
 
+import bitsandbytes
 import pytest
 import torch
 
@@ -10,8 +11,6 @@ from forkwise.settings import stored
 from forkwise.trainer.checkpoints import Checkpoints, Progress
 from tests import plain
 from tests.architectures import load, settings
-
-bitsandbytes = pytest.importorskip("bitsandbytes")
 
 GROUPS = plain.sample_groups(sizes=(2,))
 

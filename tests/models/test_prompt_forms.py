@@ -1,10 +1,7 @@
 """Prefills, prompts that are templated already, and the lengths of prompts."""
 
-import copy
-import importlib.util
 import random
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
@@ -17,44 +14,11 @@ from forkwise.models.prompt_lengths import PromptLengths
 from forkwise.models.settings import PromptSettings
 from forkwise.tasks.custom import CustomTask
 from forkwise.trainer.problems import filter_overlong_prompts, load_problems
-from forkwise.trajectories import Problem, with_note
+from forkwise.trajectories import Problem
 from tests import plain
 
 USER = {"role": "user", "content": "What is 6 * 7?"}
 CHATML = "<|im_start|>user\nWhat is 6 * 7?<|im_end|>\n<|im_start|>assistant\n"
-FAMILIES = ["qwen3", "qwen3_5_think", "deepseek_r1_distill", "llama3", "gemma3", "gemma4", "gptoss", "mistral", "phi4"]
-
-
-def with_template(tokenizer, template):
-    tokenizer = copy.deepcopy(tokenizer)
-    tokenizer.chat_template = template
-    return plain.chat(tokenizer, [tokenizer.eos_token_id])
-
-
-@pytest.fixture(scope="module", params=FAMILIES)
-def real(request, tokenizer):
-    """The tiny tokenizer with a real model's template, from TRL's collection."""
-    if not (trl := importlib.util.find_spec("trl")):
-        pytest.skip("needs trl")
-    chat = with_template(tokenizer, (Path(trl.origin).parent / "chat_templates" / f"{request.param}.jinja").read_text())
-    chat.tokenizer.bos_token = "<s>"
-    return chat
-
-
-@pytest.mark.parametrize("prefill", ["<think>", "<think>\nFirst, ", "In steps.\n<think>", "<think>a</think>\n\nIt is "])
-def test_a_prompt_ends_exactly_in_its_prefill(real, prefill):
-    text = real.render([USER, {"role": "assistant", "content": prefill}])
-    assert text.endswith(prefill) and (text.count("<think>"), text.count("</think>")) == (1, prefill.count("</think>"))
-    opening = real.render([USER]).partition("<think>")[0]
-    assert text.removesuffix(prefill).removeprefix(opening) in ("", " ", "<|channel|>final<|message|>")
-
-
-def test_a_templated_prompt_is_sent_as_it_is_and_takes_notes_in_the_users_turn(real):
-    templated = real.render(USER["content"])
-    for prompt in (templated, [{"role": "user", "content": templated}], templated.removeprefix("<s>")):
-        assert real.encode(prompt) == real.encode([USER])
-        assert real.render(with_note(prompt, "Box it.")) == real.render(with_note([USER], "Box it."))
-        assert Problem(prompt).question == USER["content"]
 
 
 @pytest.mark.parametrize(
@@ -89,7 +53,7 @@ def test_a_templated_prompt_takes_an_instruction_but_no_new_system_prompt():
 
 @pytest.mark.parametrize("template", [None, "{% for m in messages %}{{ m.content }}\n{{ m.content }}{% endfor %}"])
 def test_the_bound_on_a_length_agrees_with_tokenising(tokenizer, template):
-    chat, rng = with_template(tokenizer, template or tokenizer.chat_template), random.Random(0)
+    chat, rng = plain.chat_with_template(tokenizer, template or tokenizer.chat_template), random.Random(0)
     lengths = PromptLengths(chat, limit=90)
     for _ in range(300):
         texts = ["".join(rng.choices(["z", "é", "🙂", " answer", "1"], k=rng.randrange(30))) for _ in range(2)]

@@ -5,6 +5,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import bitsandbytes
 import peft
 import pytest
 import torch
@@ -16,8 +17,6 @@ from forkwise.errors import UserError
 from forkwise.models.loading import load_source
 from tests import command, plain, tiny
 from tests.architectures import assert_same, exported, job, load, nudged, original, scores, settings
-
-bitsandbytes = pytest.importorskip("bitsandbytes")
 
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 QLORA = {"model.quantize": "4bit", "model.lora": True}

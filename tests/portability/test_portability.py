@@ -1,22 +1,28 @@
-"""What can be checked on Linux of running on Windows and macOS."""
+"""What can be checked on Linux of running on Windows and macOS, and of running with no extra installed."""
 
 import json
 import os
 import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 from forkwise.references import import_object
 from tests import command
 
+PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+EXTRAS = [name.replace("-", "_") for name in PROJECT["optional-dependencies"] if not name.startswith("dev")]
+# These run as programs, or are imported only once their package is known to be there.
+NOT_IMPORTED = ["__main__", ".guest.", "triton", "flex_attention", "adam_8bit", "verifiers_environment"]
 SCRIPT = """
 import importlib, pkgutil, sys
+sys.modules.update(dict.fromkeys({extras}))  # So the result doesn't depend on which are installed.
 import forkwise
 from forkwise import cli
 
 for module in pkgutil.walk_packages(forkwise.__path__, "forkwise."):
-    if not any(part in module.name for part in ("__main__", ".guest.", "triton", "flex_attention", "adam_8bit")):
+    if not any(part in module.name for part in {not_imported}):
         importlib.import_module(module.name)
 for sys.argv[1:] in {commands!a}:
     try:
@@ -26,7 +32,7 @@ for sys.argv[1:] in {commands!a}:
 """
 
 
-def test_it_imports_trains_and_resumes_without_unix_and_without_utf8(taught_model, tmp_path):
+def test_it_imports_trains_and_resumes_without_unix_utf8_or_extras(taught_model, tmp_path):
     rows = [{"prompt": f"答案: {number} + 2 + 3?", "answer": str(number + 5)} for number in range(2)]
     (tmp_path / "code.jsonl").write_text(json.dumps({"prompt": "Write f.", "tests": "assert f() == 1"}))
     (tmp_path / "train.jsonl").write_text("\n".join(json.dumps(row, ensure_ascii=False) for row in rows), "utf-8")
@@ -43,7 +49,7 @@ def test_it_imports_trains_and_resumes_without_unix_and_without_utf8(taught_mode
     # In this locale, a text file that is opened with no encoding can hold only ASCII.
     environment = {"PYTHONPATH": path, "PYTHONIOENCODING": "cp1252", "LC_ALL": "C", "PYTHONUTF8": "0"}
     done = subprocess.run(
-        [sys.executable, "-c", SCRIPT.format(commands=commands)],
+        [sys.executable, "-c", SCRIPT.format(extras=EXTRAS, not_imported=NOT_IMPORTED, commands=commands)],
         cwd=tmp_path,
         env=os.environ | environment,
         capture_output=True,

@@ -1,4 +1,3 @@
-import os
 import signal
 
 import pytest
@@ -9,6 +8,7 @@ from forkwise.data.settings import DataSettings
 from forkwise.scheduling import Batcher, gather, run
 from forkwise.tasks.agents.scienceworld import ScienceWorldTask
 from tests.episodic import explorer, scripted, written_text
+from tests.needs import missing
 
 PLANT = {"task": "find-plant", "variation": 0}
 
@@ -19,7 +19,7 @@ def task():
     try:
         task.check()
     except UserError as error:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(str(error))
+        missing(str(error))
     yield task
     task.close()
 

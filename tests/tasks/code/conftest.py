@@ -1,11 +1,10 @@
-import os
-
 import pytest
 
 from forkwise.errors import UserError
 from forkwise.scheduling import run
 from forkwise.tasks.code import CodeTask
 from forkwise.trajectories import Problem, Response
+from tests.needs import missing
 
 
 @pytest.fixture(scope="session")
@@ -13,7 +12,7 @@ def sandbox_works():
     try:
         CodeTask().check()
     except UserError as error:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(str(error))
+        missing(str(error))
 
 
 @pytest.fixture
