@@ -64,7 +64,7 @@ def finished(one_layer_model, tmp_path_factory):
     while any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in workers):
         time.sleep(0.02)
     assert len(results(folder / "out")) < 8
-    resumed = command.apart(*arguments, "--workers", 2, "--json")
+    resumed = command.apart(*arguments, "--workers", 1, "--json")
     assert resumed.status == 0, resumed.err
     assert before.items() <= results(folder / "out").items()
     return arguments, json.loads(resumed.out)
