@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from forkwise import interrupts, metrics
@@ -62,6 +62,11 @@ def barrier() -> None:
 def gather_to_rank_zero(value: T) -> list[T]:
     """Returns every rank's value on rank 0, and an empty list on the others."""
     return _gather(value, 0)
+
+
+def merged(shares: Sequence[Mapping[Item, T]]) -> dict[Item, T]:
+    """Returns the ranks' shares of a table as one table."""
+    return {key: value for share in shares for key, value in share.items()}
 
 
 def scatter_from_rank_zero(values: Sequence[T]) -> T:

@@ -51,9 +51,7 @@ def evaluate_sets(
             own: dict[int, Group] = {}
             outcomes += distributed.map_over_ranks(functools.partial(sample, own), indices[start : start + at_once])
             if on_groups:
-                groups = {
-                    index: group for share in distributed.gather_to_rank_zero(own) for index, group in share.items()
-                }
+                groups = distributed.merged(distributed.gather_to_rank_zero(own))
                 on_groups(each.name, [groups[index] for index in sorted(groups)])
         evaluations.append(_summarize_set(each, outcomes, grader, settings))
     return evaluations

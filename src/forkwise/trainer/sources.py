@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple, Protocol, TypeVar
+from typing import ClassVar, NamedTuple, Protocol
 
 from forkwise import distributed, metrics
 from forkwise.config.schema import Config
@@ -20,9 +20,6 @@ from forkwise.trainer.draws import Draws
 from forkwise.trajectories import MAIN_POLICY, Group, Problem, Sample
 
 logger = logging.getLogger(__name__)
-
-Key = TypeVar("Key")
-Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -118,7 +115,7 @@ class OnlineSource:
             return {draw: _Outline(has_signal(each[0]), [group.policy for group in each]) for draw, each in new.items()}
 
         for _ in range(1 + settings.max_refills * settings.drop_uniform):
-            outlines |= sorted(_merged(distributed.work_on_every_rank(sample_round)).items())
+            outlines |= sorted(distributed.merged(distributed.work_on_every_rank(sample_round)).items())
             kept = [draw for draw, each in outlines.items() if each.has_signal or not settings.drop_uniform][:wanted]
             if len(kept) == wanted:
                 break
@@ -141,7 +138,7 @@ def _assign_over_ranks(credit: Credit, groups: Sequence[Group | None]) -> list[l
 
     def assign() -> None:
         if shares:
-            held = dict(sorted(_merged(shares).items()))
+            held = dict(sorted(distributed.merged(shares).items()))
             samples.update(zip(held, assign_credit(credit, list(held.values())), strict=True))
 
     distributed.work_on_every_rank(assign)
@@ -157,9 +154,5 @@ def _with_saved_groups(
     sent = {draw: own[draw] for draw in saved if draw in own}
     samples = {group: credited[group] for groups in sent.values() for group in groups if group in credited}
     received = distributed.gather_to_rank_zero((sent, samples))
-    groups = _merged([own, *(each for each, _ in received)])
-    return [groups[draw] for draw in sorted(groups)], _merged([credited, *(each for _, each in received)])
-
-
-def _merged(tables: Sequence[Mapping[Key, Value]]) -> dict[Key, Value]:
-    return {key: value for table in tables for key, value in table.items()}
+    groups = distributed.merged([own, *(each for each, _ in received)])
+    return [groups[draw] for draw in sorted(groups)], distributed.merged([credited, *(each for _, each in received)])

@@ -34,7 +34,7 @@ class _InFlight:
     """The requests in flight on one event loop, since the servers last slept."""
 
     def __init__(self, sleepers: Sequence[Endpoint], limit: int) -> None:
-        self.awake = asyncio.create_task(gather(each.server.command("/wake_up") for each in sleepers))
+        self.awake = asyncio.create_task(gather(each.server.wake() for each in sleepers))
         self.slots = asyncio.Semaphore(limit)
         self.open: Counter[Endpoint] = Counter()
 
@@ -91,7 +91,7 @@ class VllmSampler(Sampler):
         if self._servers.shares_gpu:
             self._in_flight = None
             try:
-                run(gather(each.server.command("/sleep?level=1") for each in self._servers.owned))
+                run(gather(each.server.sleep() for each in self._servers.owned))
             except UserError as error:  # Let the update finish. The next delivery will end the run.
                 logger.warning("%s", error, extra=EVERY_RANK)
             distributed.barrier()  # No rank may use the memory, or wake a server, before it sleeps.

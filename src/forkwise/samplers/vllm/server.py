@@ -59,6 +59,13 @@ class Server:
         """Sends a POST request, and checks only the response's status."""
         await self._call("POST", path, body, IgnoredBody)
 
+    async def sleep(self) -> None:
+        """Frees the GPU: the weights move to the host's memory, and the KV cache is dropped."""
+        await self.command("/sleep?level=1")
+
+    async def wake(self) -> None:
+        await self.command("/wake_up")
+
     async def _call(self, method: str, path: str, body: dict[str, Any] | None, reply: type[Reply]) -> Reply:
         try:
             async with asyncio.timeout(self.timeout):

@@ -116,7 +116,7 @@ class WeightSync:
         """
         with self._model.network.disable_adapter() if self._has_adapter else contextlib.nullcontext():
             expected = self._expected_logprobs()
-        run(gather(server.command("/wake_up") for server in self._receivers))
+        run(gather(server.wake() for server in self._receivers))
         self._transport.open()
         self._digests = DigestCheck(self._servers.owned)
         for shift in (1, 0):
@@ -149,7 +149,7 @@ class WeightSync:
 
     def _wake_and_check(self) -> None:
         if self._servers.shares_gpu:
-            run(gather(server.command("/wake_up") for server in self._receivers))
+            run(gather(server.wake() for server in self._receivers))
         run(gather(map(self.check_job, self._receivers)))
 
     def _send_all(self, version: str) -> None:
