@@ -95,6 +95,12 @@ def served_logprobs(url, tokens):
     )
 
 
+@torch.no_grad()
+def local_logprobs(model, tokens, dtype):
+    network = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+    return plain.logprobs(network, tokens[:1], tokens[1:]).float().numpy()
+
+
 def train_and_compare(url, out, **changes):
     """Trains with a staleness of 1, in steps that are large beside bf16's rounding. The evaluation syncs the last."""
     ask = [{"prompt": "What is 2 + 2?", "answer": "4"}]
@@ -110,12 +116,12 @@ def train_and_compare(url, out, **changes):
 
     text = "user\nWhat is 35 + 7?\nassistant\nTo add 7 to 35, count on from 35. The sum of the two numbers is 42."
     tokens = tuple(transformers.AutoTokenizer.from_pretrained(MODEL).encode(text))
-    with torch.no_grad():
-        networks = (transformers.AutoModelForCausalLM.from_pretrained(each).float() for each in (MODEL, out / "model"))
-        before, after = (plain.logprobs(each, tokens[:1], tokens[1:]).numpy() for each in networks)
+    before, after = (local_logprobs(each, tokens, torch.float32) for each in (MODEL, out / "model"))
+    # Such large steps can make the model several times as sensitive to rounding as it was.
+    rounding = abs(local_logprobs(out / "model", tokens, torch.bfloat16) - after).mean()
     to_old, to_new = (abs(served_logprobs(url, tokens) - each).mean() for each in (before, after))
-    print(f"\nThe server is {to_new:.3f} from the new weights and {to_old:.3f} from the old.")
-    assert to_new < ROUNDING
+    print(f"\nThe server is {to_new:.3f} from the new weights and {to_old:.3f} from the old. Rounding: {rounding:.3f}.")
+    assert to_new < 2 * rounding
     assert to_old > 3 * to_new
     return line
 
@@ -173,6 +179,10 @@ class TestAllWeights:
             with pytest.raises(UserError, match="is still the old one"):
                 policy.sampler.refresh()
 
+    @pytest.mark.skipif(
+        not torch.ops.mkldnn._is_mkldnn_bf16_supported(),
+        reason="without oneDNN's bf16, vLLM keeps no copy of a tied head that could go stale",
+    )
     def test_a_tied_head_that_is_not_sent_by_name_is_caught(self, url, monkeypatch):
         def without_head(chunk, *rest):
             save_file({name: each for name, each in chunk.items() if name != "lm_head.weight"}, *rest)
