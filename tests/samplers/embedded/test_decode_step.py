@@ -1,7 +1,9 @@
 """A decode step can be recorded and replayed, and runs no Python for each row. The pages hold 4 tokens."""
 
 import sys
+import weakref
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,11 +11,15 @@ import torch
 
 import forkwise
 from forkwise import metrics
+from forkwise.models.fused_norms import fused_norms
+from forkwise.models.settings import MemorySettings
 from forkwise.samplers.base import GenerationRequest, SamplingSettings
 from forkwise.samplers.embedded.cuda_graphs import CudaGraphs
 from forkwise.samplers.embedded.engine import Limits
+from forkwise.samplers.embedded.fast_paths import FastPaths
 from forkwise.samplers.embedded.paged_attention import CpuPagedAttention, PagedAttention
 from forkwise.samplers.embedded.paged_engine import PagedEngine
+from forkwise.samplers.embedded.sampler import EmbeddedSampler
 from tests import plain
 from tests.samplers.embedded import fake_cuda_graphs
 
@@ -72,16 +78,60 @@ def test_replays_give_the_eager_results_as_rows_come_and_go(family, attention, c
     assert sum(graph.replays > 1 for graph in cuda.graphs) >= 3
 
 
-def test_a_replay_reads_weights_that_were_updated_in_place(cuda, tokenizer):
-    model, requests = plain.pair("llama", tokenizer)[0], traffic(2, seed=1)
-    replaying = engine(model, tokenizer, graphs=True)
-    serve(replaying, traffic(2))  # Other prompts, since cached keys don't outlive an update.
-    before, recorded = serve(engine(model, tokenizer), requests), len(cuda.graphs)
-    with torch.no_grad():
-        for weight in model.parameters():
-            weight *= 1.1
-    assert serve(replaying, requests) == serve(engine(model, tokenizer), requests) != before
-    assert len(cuda.graphs) == recorded > 0
+def sampler(model, tokenizer, graphs=False, **options):
+    """Returns a sampler with CUDA's fast paths, as far as a CPU can run them."""
+    paths = FastPaths(WholeTable, CudaGraphs if graphs else None, [fused_norms])
+    with mock.patch("forkwise.samplers.embedded.sampler.choose_fast_paths", return_value=paths):
+        return EmbeddedSampler(model, plain.chat(tokenizer), MemorySettings(cache_gb=1e-4), **options)
+
+
+def sampled(sampler):
+    return [(each.tokens, each.logprobs.tolist()) for each in plain.together(sampler.generate, traffic(2))]
+
+
+def update_in_place(model):
+    for weight in model.parameters():
+        weight.data *= 1.1
+
+
+def replace_weights(model):
+    for weight in model.parameters():
+        weight.data = weight.data * 1.1
+
+
+@pytest.mark.parametrize(
+    ("keeps_pool", "update", "captures"),
+    [(True, update_in_place, 1), (True, replace_weights, 2), (False, update_in_place, 2)],
+)
+def test_graphs_outlast_an_update_if_the_pool_and_the_weights_stay(keeps_pool, update, captures, cuda, tokenizer):
+    model = plain.pair("llama", tokenizer)[0]
+    replaying = sampler(model, tokenizer, graphs=True, keeps_pool=keeps_pool)
+    before, recorded = sampled(replaying), len(cuda.graphs)
+    replaying.release()
+    update(model)
+    replaying.refresh()
+    assert sampled(replaying) == sampled(sampler(model, tokenizer)) != before
+    assert len(cuda.graphs) == captures * recorded > 0
+
+
+def test_a_kept_pool_holds_nothing_of_earlier_weights(tokenizer):
+    model = plain.pair("llama", tokenizer)[0]
+    keeping = sampler(model, tokenizer, keeps_pool=True)
+    expected = sampled(keeping)
+    with torch.inference_mode():
+        for pages in keeping._started._pool.layers.values():
+            pages.values.fill_(torch.nan)
+    keeping.refresh()
+    assert sampled(keeping) == expected
+
+
+def test_a_freed_pool_is_never_kept_again(tokenizer):
+    keeping = sampler(plain.pair("llama", tokenizer)[0], tokenizer, keeps_pool=True)
+    for free, is_kept in [(keeping.release, True), (keeping.free_pool, False), (keeping.release, False)]:
+        sampled(keeping)
+        pool = weakref.ref(keeping._started._pool)
+        free()
+        assert (pool() is not None) == is_kept
 
 
 def test_a_step_that_waits_for_the_device_runs_without_a_graph(cuda, tokenizer, caplog):

@@ -32,12 +32,16 @@ class WaitingRead(NamedTuple):
 
 
 class Engine(ABC):
-    """Serves one version of the weights, one step at a time. Requests may be added between any two steps."""
+    """Serves requests, one step at a time. Requests may be added between any two steps."""
 
     def __init__(self, model: LanguageModel, chat: ChatFormat, limits: Limits, max_length: int) -> None:
         """`max_length` is the most tokens that one sequence may have, including its prompt."""
-        self._model, self._limits, self._max_length = model, limits, max_length
-        self._batch = Batch(limits.rows, chat, model.config.vocab_size)
+        self._model, self._chat, self._limits, self._max_length = model, chat, limits, max_length
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets every request and cached prefix, so that the engine can serve another version of the weights."""
+        self._batch = Batch(self._limits.rows, self._chat, self._model.config.vocab_size)
         self._generations: deque[RequestState] = deque()
         self._reads: deque[WaitingRead] = deque()
 

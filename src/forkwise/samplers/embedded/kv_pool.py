@@ -49,6 +49,10 @@ class KVPool:
             for module, (key, value) in model.cache_shapes.items()
         }
 
+    def reset(self) -> None:
+        """Has every page zeroed again before its next use."""
+        self._zeroed = 0
+
     def prepare(self, highest_page: int) -> None:
         """Zeroes pages before their first use, since a NaN would corrupt attention even where it is masked.
 

@@ -40,13 +40,18 @@ class PagedEngine(Engine):
         attention: type[PagedAttention] = PagedAttention,
         record: Recorder | None = None,
     ) -> None:
-        self._pool = pool = KVPool(model, limits.cache_tokens)
+        self._pool = KVPool(model, limits.cache_tokens)
+        self._decode = DecodeStep(model, self._pool, attention, record)
         super().__init__(model, chat, limits, longest_sequence(limits.cache_tokens))
-        self._allocator = PageAllocator(pool.capacity, pool.page_size)
-        self._decode = DecodeStep(model, pool, attention, record)
+
+    def reset(self) -> None:
+        """The pool's tensors and the captured graphs stay."""
+        super().reset()
+        self._pool.reset()
+        self._allocator = PageAllocator(self._pool.capacity, self._pool.page_size)
         self._pages: dict[int, list[Page]] = {}
         """The pages of each running row."""
-        self._table = np.zeros((limits.rows, 0), dtype=np.int32)
+        self._table = np.zeros((self._limits.rows, 0), dtype=np.int32)
         """The page table: each row's page indices, padded with zeros."""
         self._pinned: list[tuple[Pin, list[Page]]] = []
 

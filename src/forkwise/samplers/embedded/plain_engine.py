@@ -28,6 +28,9 @@ class PlainEngine(Engine):
         accepted = inspect.signature(model.decoder.forward).parameters
         # transformers is renaming this argument, and silently ignores a name that it doesn't know.
         self._cache_name = "cache" if "cache" in accepted else "past_key_values"
+
+    def reset(self) -> None:
+        super().reset()
         self._cache: Any = None
         self._mask = torch.empty(0)
 

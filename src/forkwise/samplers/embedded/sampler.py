@@ -1,5 +1,6 @@
-"""The in-process sampler. It builds an engine at the first request, and frees it before each update."""
+"""The in-process sampler. It builds an engine at the first request, and frees or resets it before each update."""
 
+import itertools
 import threading
 import weakref
 from typing import ClassVar
@@ -32,13 +33,25 @@ class EmbeddedSampler(Sampler):
     """Runs one engine at a time. Two would size their caches from the same free memory, or capture graphs at once."""
 
     def __init__(
-        self, model: LanguageModel, chat: ChatFormat, memory: MemorySettings, repeatable: bool | None = None
+        self,
+        model: LanguageModel,
+        chat: ChatFormat,
+        memory: MemorySettings,
+        repeatable: bool | None = None,
+        *,
+        keeps_pool: bool = False,
     ) -> None:
+        """With `keeps_pool`, the pool and the captured graphs stay allocated through an update."""
         self._model, self._chat, self._memory = model, chat, memory
+        self.keeps_pool = keeps_pool
         self._paths = choose_fast_paths(model, chat)
-        self._started: tuple[Engine, Overrides] | None = None
+        self._started: Engine | None = None
+        self._addresses: list[int] = []
+        """Where the weights were when the engine started. Its graphs read them there."""
+        self._overrides: Overrides | None = None
+        """Built from the current weights. None after a release, until the next request."""
         self._open: dict[int, GenerationRequest | ReadRequest] = {}
-        """The requests that the engine has yet to answer. After a release, the next engine starts them again."""
+        """The requests that the engine has yet to answer. After a release, it starts them again."""
         if repeatable is None:  # MPS isn't thread-safe, and a reward might use it while the engine's thread does.
             repeatable = model.device.type in ("cpu", "mps")
         self._batcher: Batcher[GenerationRequest | ReadRequest] = Batcher(
@@ -57,25 +70,41 @@ class EmbeddedSampler(Sampler):
 
     def release(self) -> None:
         with self._lock:
-            if self._started:
-                self._started = None
-                empty_cache(self._model.device)
+            if self._started and self.keeps_pool:
+                self._started.reset()
+                self._overrides = None
+            else:
+                self._free()
+
+    def free_pool(self) -> None:
+        """Frees the pool and the graphs now, and at every later release."""
+        self.keeps_pool = False
+        self.release()
 
     def close(self) -> None:
-        self.release()
+        self.free_pool()
         self._all.discard(self)
 
     def _abort(self) -> None:
-        self.release()
+        with self._lock:
+            self._free()
         self._open = {}
+
+    def _free(self) -> None:
+        if self._started:
+            self._started = self._overrides = None
+            empty_cache(self._model.device)
 
     def _step(self, new_requests: dict[int, GenerationRequest | ReadRequest]) -> Results:
         advice = "Set a smaller memory.cache_gb to leave room beside the cache, or lower memory.tokens."
         with self._lock, inference_on(self._model.device), explaining_out_of_memory("sampling", advice):
             self._open |= new_requests
-            requests = new_requests if self._started else dict(self._open)
-            engine, overrides = self._started = self._started or self._start()
-            engine.add(requests)
+            if self._started and self._overrides is not None:
+                engine, overrides = self._started, self._overrides
+                engine.add(new_requests)
+            else:
+                engine, overrides = self._started, self._overrides = self._start()
+                engine.add(self._open)
             with overriding(overrides):
                 results: Results = next(filter(None, (engine.step() for _ in range(_MAX_STEPS_PER_CALL))), {})
             for request_id in results:
@@ -83,14 +112,22 @@ class EmbeddedSampler(Sampler):
             return results
 
     def _start(self) -> tuple[Engine, Overrides]:
-        model, paths = self._model, self._paths
+        """Returns an empty engine, which is the kept one if its graphs still hold, and the weights' overrides."""
+        model = self._model
         model.restore_weights()
-        limits = self._limits()
-        overrides = paths.overrides(model)
+        addresses = [each.data_ptr() for each in itertools.chain(model.parameters(), model.buffers())]
+        if addresses != self._addresses:
+            self._free()
+        self._addresses = addresses
+        overrides = self._paths.overrides(model)
+        return self._started or self._new_engine(), overrides
+
+    def _new_engine(self) -> Engine:
+        model, paths, limits = self._model, self._paths, self._limits()
         if not model.shares_prefixes:
-            return PlainEngine(model, self._chat, limits), overrides
+            return PlainEngine(model, self._chat, limits)
         record = paths.recorder and paths.recorder(model.device)
-        return PagedEngine(model, self._chat, limits, paths.attention, record), overrides
+        return PagedEngine(model, self._chat, limits, paths.attention, record)
 
     def _limits(self) -> Limits:
         device = self._model.device
