@@ -184,7 +184,7 @@ def test_a_resume_never_gives_a_part_its_defaults(job, parts):
 def test_a_run_of_format_1_warns_that_it_stored_no_arguments_and_takes_them_again(job, parts, caplog):
     forkwise.train(**job, credit=f"{parts}:Scaled")
     file = job["out"] / "config.toml"
-    file.write_text(file.read_text().replace("format = 2", "format = 1"))
+    file.write_text(file.read_text().replace("format = 3", "format = 1"))
     run = RunFolder(job["out"])
     run.check_resumable(load_config(None, {"credit.scale": 3.0}, base=run.stored_config()))
     assert "no arguments" not in caplog.text

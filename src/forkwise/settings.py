@@ -5,9 +5,10 @@ import inspect
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer, model_validator
 from pydantic_core import CoreSchema, core_schema, to_jsonable_python
 
 from forkwise.errors import suggest
@@ -16,6 +17,10 @@ from forkwise.user_code import Blame, is_built_in
 
 _built: dict[int, tuple[object, dict[str, Any]]] = {}
 """Maps id(part) to each user's part that a table built, and that table. Holding the part stops id reuse."""
+
+
+class StoredTable(dict[str, Any]):
+    """A table that a job stored. TOML has no null, so an optional key that it lacks was unset, and stays unset."""
 
 
 class Settings(BaseModel):
@@ -38,6 +43,26 @@ class Settings(BaseModel):
                     raise UnknownKey(key, [name for name, field in cls.model_fields.items() if not field.exclude])
         return table
 
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_unset(cls, table: Any) -> Any:
+        return with_unset(cls, table)
+
+
+def with_unset(settings: type[Settings], table: Any) -> Any:
+    """Returns a stored table with None for each optional key that it lacks. Any other value is returned as it is."""
+    if not isinstance(table, StoredTable):
+        return table
+    optional = [name for name, field in settings.model_fields.items() if _allows_none(field.annotation)]
+    return dict.fromkeys(optional) | table
+
+
+def _allows_none(annotation: Any) -> bool:
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin in (Union, UnionType, Annotated):
+        return any(map(_allows_none, arguments))
+    return annotation in (NoneType, Any) or (origin is Literal and None in arguments)
+
 
 class UnknownKey(ValueError):
     def __init__(self, key: str, valid: list[str]) -> None:
@@ -48,11 +73,6 @@ class UnknownKey(ValueError):
 def stored(settings: Settings) -> dict[str, Any]:
     """Returns settings as a run's files store them. A method could clash with the name of a user's field."""
     return settings.model_dump(mode="json", exclude_none=True, fallback=_placeholder)
-
-
-def added(default: Any, **constraints: Any) -> Any:
-    """Declares a setting that released runs lack. It is stored only when it isn't the default, so that they resume."""
-    return Field(default, exclude_if=lambda value: value == default, **constraints)
 
 
 def one_or_many(split: Callable[[str], list[str]] = lambda text: [text]) -> BeforeValidator:
@@ -139,6 +159,8 @@ class OneOf:
             raise ValueError(f"expected a name, a table or a {self.base.__name__}, not {choice!r}")
         table = {"kind": choice} if isinstance(choice, str) else _refuse_placeholders(dict(choice))
         kind = table.pop("kind", next(iter(self.kinds)))
+        if isinstance(choice, StoredTable):
+            table = StoredTable(table)
         if not isinstance(kind, self.base) and ":" not in str(kind):
             if kind not in self.kinds:
                 raise ValueError(f"unknown kind '{kind}'. {suggest(str(kind), self.kinds)}")
@@ -162,11 +184,7 @@ class OneOf:
         if isinstance(part, Settings):
             table = stored(part)
             # TOML has no null, so a field that was set to None would come back as its default.
-            complete = all(
-                field.default is None or (field.exclude_if and field.default == getattr(part, key))
-                for key, field in type(part).model_fields.items()
-                if key not in table
-            )
+            complete = all(field.default is None for key, field in type(part).model_fields.items() if key not in table)
         elif id(part) in _built:
             given = _built[id(part)][1]
             table = _stored_keywords({key: each for key, each in given.items() if each is not None})
@@ -179,7 +197,7 @@ class OneOf:
 
 def _construct(kind: type, table: dict[str, Any]) -> Any:
     if issubclass(kind, Settings):
-        return kind(**table)
+        return kind(**with_unset(kind, table))
     with Blame(f"Building {name_of(kind)}").for_errors():
         part = kind(**table)
     _built[id(part)] = part, table

@@ -13,9 +13,10 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from forkwise.config.foreign_names import TRL_NAMES
+from forkwise.config.migration import upgrade_config
 from forkwise.config.schema import Config, is_table
 from forkwise.errors import UserError, suggest
-from forkwise.settings import UnknownKey
+from forkwise.settings import StoredTable, UnknownKey
 
 logger = logging.getLogger(__name__)
 
@@ -34,9 +35,12 @@ _ENDLESS_KEY = re.compile(r"(?<![\w-])(?:[\w-]++[ \t]*+\.[ \t]*+){500}")
 def load(schema: type[Schema], recipe: Recipe, flags: Mapping[str, Any], base: Table | None = None) -> Schema:
     """Returns the validated config. Later layers win: `base` (such as a stored config), preset, recipe, flags.
 
-    `flags` may have dotted keys.
+    `flags` may have dotted keys. A `base` that has a `format` is a stored config: what it lacks stays unset.
     """
-    file, given = expand(schema, read_recipe(recipe)) if recipe else {}, expand(schema, flags)
+    file = _upgraded(expand(schema, read_recipe(recipe))) if recipe else {}
+    given = _upgraded(expand(schema, flags))
+    if base and "format" in base:
+        base = _as_stored(base)
     method = given.get("method") or file.get("method") or (base or {}).get("method") or "grpo"
     if file.get("method", method) != method:
         file = _without_algorithm(file, method)
@@ -47,6 +51,19 @@ def load(schema: type[Schema], recipe: Recipe, flags: Mapping[str, Any], base: T
         return schema.model_validate(functools.reduce(merge, [preset, file, given], base or {}))
     except ValidationError as error:
         raise UserError(explain(error)) from error
+
+
+def _upgraded(layer: Table) -> Table:
+    """Fills the gaps of a file or of flags that name their `format`, as a copy of a stored config does."""
+    return upgrade_config(layer) if isinstance(layer.get("format"), int) else layer
+
+
+def _as_stored(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_as_stored(each) for each in value]
+    if isinstance(value, dict):
+        return StoredTable({key: _as_stored(each) for key, each in value.items()})
+    return value
 
 
 def explain(error: ValidationError) -> str:
@@ -144,7 +161,7 @@ def _without_algorithm(file: Table, method: str) -> Table:
 def merge(lower: Table, upper: Table) -> Table:
     """Returns two layers of expanded settings as one."""
     if upper.keys() & {"steps", "epochs"}:
-        lower = {key: value for key, value in lower.items() if key not in ("steps", "epochs")}
+        lower = type(lower)({key: value for key, value in lower.items() if key not in ("steps", "epochs")})
     return _merge_values(lower, upper)
 
 
@@ -160,4 +177,5 @@ def _merge_values(lower: Any, upper: Any) -> Any:
         lower = {"kind": lower}
     if not isinstance(lower, Mapping) or lower.get("kind", upper.get("kind")) != upper.get("kind", lower.get("kind")):
         return upper
-    return {**lower, **{key: _merge_values(lower.get(key), value) for key, value in upper.items()}}
+    merged = {**lower, **{key: _merge_values(lower.get(key), value) for key, value in upper.items()}}
+    return StoredTable(merged) if isinstance(lower, StoredTable) else merged

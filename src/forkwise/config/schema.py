@@ -25,8 +25,8 @@ from forkwise.tasks import TASKS
 from forkwise.tasks.base import Task
 from forkwise.tasks.custom import CustomTask
 
-FORMAT = 2
-"""Format 2 only adds keys, so a config of format 1 is read as it is."""
+FORMAT = 3
+"""Format 3 holds every setting that is set. `config/migration.py` fills the gaps of earlier ones."""
 _MAIN_KEYS = {"model": "name", "data": "train", "reward": "functions", "task": "kind"}
 """The key that is set when a table is given a bare value: `model = "..."` sets `model.name`."""
 _ALIASES = {"eval_data": "data.eval", "tokenizer": "model.tokenizer"}

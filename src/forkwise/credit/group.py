@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import PositiveFloat
 
 from forkwise.credit.base import Credit, centred, differ
-from forkwise.settings import Settings, added
+from forkwise.settings import Settings
 from forkwise.trajectories import Group, Sample
 
 
@@ -16,7 +16,7 @@ class GroupCredit(Credit, Settings):
 
     normalize: bool | Literal["batch"] = True
     """Divides advantages by the standard deviation of the group's rewards, or with "batch", of all the step's."""
-    std_epsilon: PositiveFloat = added(1e-6)
+    std_epsilon: PositiveFloat = 1e-6
     """Added to that standard deviation. TRL's is 1e-4."""
 
     @property

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, PlainSerializer, PositiveFloat, Pos
 from forkwise.data.files import Source, describe
 from forkwise.data.options import AnswerForm
 from forkwise.data.templates import PromptTemplate
-from forkwise.settings import Settings, added
+from forkwise.settings import Settings
 
 
 def as_sources(given: Any) -> tuple[Source, ...]:
@@ -60,9 +60,9 @@ class DataSettings(Settings):
     """The column with the prompt, as text or messages. `a.b` names a nested field."""
     prompt_template: str | None = None
     """Builds the prompt from a row's columns, in sandboxed Jinja: `"{{ body }} {{ question }}"`."""
-    verbatim: bool = added(False)
+    verbatim: bool = False
     """Joins no other column to the prompt's, such as a story, and skips each row that has a picture."""
-    as_messages: bool = added(False)
+    as_messages: bool = False
     """Makes a text prompt a user's message, so that TRL's reward functions get each completion as messages too."""
     answer_column: str | None = None
     """The column with the reference answer that the verifier checks responses against."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from forkwise import distributed, interrupts
 from forkwise.config import merging
-from forkwise.config.schema import Config
+from forkwise.config.schema import FORMAT, Config
 from forkwise.errors import UserError
 from forkwise.files import writing
 from forkwise.jobs.hub import Repository
@@ -79,7 +79,8 @@ def _write(saved: SavedModel, settings: ModelSettings, folder: Path) -> int:
     stored = saved.run.stored_config() or {}
     # The run's own model/ has its chat template already, so the template's file need not exist any more.
     has_template = Path(settings.name) == saved.run.path / "model"
-    config = merging.load(Config, None, {"prompt": None if has_template else stored.get("prompt")})
+    prompt = {} if has_template else stored.get("prompt", {})
+    config = merging.load(Config, None, {}, base={"format": FORMAT, "prompt": prompt})
     chat, model = load_chat(settings, config.prompt), load_model(settings)
     step = saved.load_into(model)
     complete = folder / ".complete"

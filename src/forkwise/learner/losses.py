@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from forkwise.errors import UserError
-from forkwise.settings import Settings, added
+from forkwise.settings import Settings
 from forkwise.user_code import blaming
 
 if TYPE_CHECKING:
@@ -44,17 +44,17 @@ class Loss(Settings, ABC):
     """How terms are averaged: "token" over all tokens; "response" within each response and then over responses;
     "constant" divides their sum by the number of responses times `sampling.max_tokens`.
     """
-    count_masked: bool = added(False)
+    count_masked: bool = False
     """Counts a response with no trained token, such as a masked truncated one, among the responses of `average`."""
     kl: NonNegativeFloat = 0.0
     """The coefficient of a KL penalty against the initial policy."""
-    kl_bias_correction: bool = added(False)
+    kl_bias_correction: bool = False
     """Multiplies each token's KL term by its importance ratio, which gives it the gradient of the reverse KL."""
     importance_cap: Annotated[float, Field(ge=1)] | Literal[False] = 2.0
     """Corrects for a sampler with other numerics or older weights: weights each token by the learner's probability
     over the sampler's, capped at this. `false` turns it off.
     """
-    importance_mode: ImportanceMode = added("token_truncate")
+    importance_mode: ImportanceMode = "token_truncate"
     """Whether that weight is each token's own or the product over its response, and whether one that is above
     `importance_cap` is truncated to it or masked to 0.
     """

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from forkwise.settings import Settings, added
+from forkwise.settings import Settings
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -15,23 +15,23 @@ class OptimSettings(Settings):
     """AdamW's peak learning rate."""
     warmup_steps: NonNegativeInt = 0
     """The learning rate rises linearly over this many steps."""
-    warmup_ratio: float = added(0.0, ge=0, le=1)
+    warmup_ratio: float = Field(0.0, ge=0, le=1)
     """The warm-up as a fraction of the run's steps, rounded up, in place of `warmup_steps`."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the learning rate decays towards 0 after the warm-up."""
-    min_lr_ratio: float = added(0.0, ge=0, le=1)
+    min_lr_ratio: float = Field(0.0, ge=0, le=1)
     """Makes the schedule decay towards this fraction of `lr`, in place of 0."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     """AdamW's betas."""
     weight_decay: NonNegativeFloat = 0.0
     """AdamW's weight decay. It applies to matrices, and not to biases or norms."""
-    adam_8bit: bool = added(False)
+    adam_8bit: bool = False
     """Keeps AdamW's two moments in 8 bits, with bitsandbytes. It saves 6 bytes for each trained parameter."""
     max_grad_norm: NonNegativeFloat = 1.0
     """The gradient is clipped to this norm. 0 turns clipping off."""
     mini_batches: PositiveInt = 1
     """The number of optimiser updates in a pass. The step's groups are divided among them."""
-    passes: PositiveInt = added(1)
+    passes: PositiveInt = 1
     """How many times a step trains on its rollouts: TRL's `num_iterations`, and verl's `ppo_epochs`."""
 
     def lr_at(self, step: int, steps: int) -> float:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, PlainSerializer, PositiveFloat, PositiveInt, model_validator
 
 from forkwise.references import AS_OBJECT, check_rebuildable
-from forkwise.settings import Settings, Switch, added
+from forkwise.settings import Settings, Switch
 
 
 def _object_name(loaded: Any) -> str:
@@ -77,7 +77,7 @@ class PromptSettings(Settings):
     """A chat template to use in place of the tokenizer's: Jinja text, or the path of a `.jinja` file."""
     template_args: dict[str, Any] = Field(default_factory=dict)
     """Variables for the chat template, such as `enable_thinking`."""
-    end_of_turn: bool = added(False)
+    end_of_turn: bool = False
     """Also ends a response at the chat template's end-of-turn token, which a base model may not declare as EOS."""
     max_tokens: PositiveInt | None = None
     """The maximum prompt length. By default, the model's context length minus `sampling.max_tokens`."""

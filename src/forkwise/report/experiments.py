@@ -1,16 +1,12 @@
 """Sorts runs into experiments, each with its seeds, and finds the runs that are only copies."""
 
-import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from forkwise.config.schema import Config
-from forkwise.models.settings import ModelSettings
 from forkwise.references import without_marks
 from forkwise.report.history import History
 from forkwise.rewards.grader import without_call_policies
-from forkwise.settings import stored
 from forkwise.trainer.folder import Line, flatten
 
 _SAME_EXPERIMENT = ("format", "seed", "out", "steps", "epochs", "eval.every", "vllm.urls", "vllm.folder", "vllm.start")
@@ -72,18 +68,13 @@ def experiments_of(runs: Sequence[History]) -> list[Experiment]:
 
 
 def _settings(run: History) -> dict[str, Any]:
-    """Returns what defines a run's experiment. A setting that is newer than the run gets its default."""
+    """Returns what defines a run's experiment."""
     config = {**run.config, "reward": without_call_policies(run.config.get("reward", {}))}
     return {
         key: without_marks(value)
-        for key, value in (_defaults() | flatten(config)).items()
+        for key, value in flatten(config).items()
         if key not in _SAME_EXPERIMENT and not key.startswith(_SAME_EXPERIMENT_TABLES)
     }
-
-
-@functools.cache
-def _defaults() -> dict[str, Any]:
-    return flatten(stored(Config(model=ModelSettings(name="any"))))
 
 
 def _repeats(run: History, other: History) -> bool:

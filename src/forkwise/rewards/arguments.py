@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from forkwise.data.cells import value_at
 from forkwise.rewards.parsing import parse_completion
-from forkwise.settings import Settings, added
+from forkwise.settings import Settings
 from forkwise.tasks.agents.base import EpisodicTask
 from forkwise.tasks.agents.episode import Episode
 from forkwise.tasks.base import Task
@@ -14,11 +14,11 @@ from forkwise.trajectories import Message, Problem, Prompt, Response, Tokens, as
 
 
 class ArgumentSettings(Settings):
-    parse_completions: bool = added(False)
+    parse_completions: bool = False
     """For TRL's functions: moves reasoning and tool calls out of `content`, by the tokenizer's `response_template`."""
-    full_extra_info: bool = added(False)
+    full_extra_info: bool = False
     """For verl's functions: stores verl's own keys, such as `num_turns`, in `extra_info`, so that `get` finds them."""
-    prompt_in_solution: bool = added(False)
+    prompt_in_solution: bool = False
     """For verl's functions: `solution_str` starts with the prompt and keeps special tokens, as TinyZero's expect."""
 
 

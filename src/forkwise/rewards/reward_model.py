@@ -13,7 +13,7 @@ from forkwise.models.chat import ChatFormat
 from forkwise.models.settings import ModelSettings, NameOrObject, PromptSettings
 from forkwise.rewards.scorer import Scorer
 from forkwise.scheduling import call_blocking
-from forkwise.settings import Keywords
+from forkwise.settings import Keywords, with_unset
 from forkwise.templated import templated_turn
 from forkwise.trajectories import Prompt, as_messages
 
@@ -58,7 +58,7 @@ class RewardModel(Scorer):
     @model_validator(mode="before")
     @classmethod
     def _name_after_the_model(cls, given: Any) -> Any:
-        table = dict(given) if isinstance(given, Mapping) else {"reward_model": given}
+        table = dict(with_unset(cls, given)) if isinstance(given, Mapping) else {"reward_model": given}
         if isinstance(model := table.get("reward_model"), os.PathLike):
             model = table["reward_model"] = os.fspath(model)
         path = model if isinstance(model, str) else getattr(model, "name_or_path", "")

@@ -29,7 +29,7 @@ def _infer_kind(table: Any) -> Any:
             "set either group_size or a fork layout, not both. A forked group has "
             "roots * (1 + the sum of continuations) rollouts: set those, or choose a method with no forks"
         )
-    return {"kind": "branching", **table} if forks else table
+    return {"kind": "branching", **table} if forks and "kind" not in table else table
 
 
 StrategyChoice = Annotated[Strategy, OneOf(Strategy, STRATEGIES), BeforeValidator(_infer_kind)]

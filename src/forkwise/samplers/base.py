@@ -9,7 +9,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from forkwise.samplers.activity import Activity
 from forkwise.samplers.measures import Measure
-from forkwise.settings import Settings, added
+from forkwise.settings import Settings
 from forkwise.trajectories import Floats, Tokens
 
 TopP = Annotated[float, Field(gt=0, le=1)]
@@ -25,7 +25,7 @@ class SamplingSettings(Settings):
     """Samples only from the likeliest tokens whose probabilities add up to this. 1 turns it off."""
     top_k: NonNegativeInt = 0
     """Samples only from this many of the likeliest tokens. 0 turns it off."""
-    min_p: MinP = added(0.0)
+    min_p: MinP = 0.0
     """Samples only from tokens whose probability is at least this fraction of the likeliest one's. 0 turns it off."""
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
     """Stop strings. A response ends with the token that completes one, and includes that token."""

@@ -13,6 +13,7 @@ import tomli_w
 
 from forkwise import distributed
 from forkwise.config.merging import Table, read_toml
+from forkwise.config.migration import upgrade_config
 from forkwise.config.schema import FORMAT, Config
 from forkwise.errors import UserError, check_format
 from forkwise.files import remove_folder, replace_file, writing
@@ -51,8 +52,9 @@ class RunFolder:
         return steps_in(self.path / "checkpoints")
 
     def stored_config(self) -> Table | None:
+        """Returns the run's settings, with the gaps of an earlier format filled."""
         file = self.path / "config.toml"
-        return _checked_config(read_toml(file), file) if file.exists() else None
+        return upgrade_config(_checked_config(read_toml(file), file)) if file.exists() else None
 
     def check_free(self, method_outputs: Iterable[str] = ()) -> None:
         """Raises a UserError if a new run would overwrite files in this folder."""

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from forkwise.config import merging
-from forkwise.config.schema import Config
+from forkwise.config.schema import FORMAT, Config
 from forkwise.errors import UserError
 from forkwise.models.settings import ModelSettings
 from forkwise.references import AS_OBJECT
@@ -85,7 +85,8 @@ class SavedModel:
             if "name" not in given:
                 raise UserError(f"{self.run.path} was given its tokenizer as a Python object. Set model.tokenizer.")
             table["tokenizer"] = None
-        settings = merging.load(Config, None, {"model": given}, base={"method": "grpo", "model": table}).model
+        base = {"format": FORMAT, "method": "grpo", "model": table}
+        settings = merging.load(Config, None, {"model": given}, base=base).model
         assert settings
         return settings
 

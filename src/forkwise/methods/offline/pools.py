@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from forkwise import distributed, terminal
+from forkwise.config.migration import upgrade_config, upgrade_pool_identity
 from forkwise.config.schema import Config
 from forkwise.errors import UserError, check_format
 from forkwise.files import replace_file
@@ -95,7 +96,8 @@ class Pool:
         if not file.exists():
             return None
         with reading(file):
-            return Plan(**without_format(json.loads(file.read_text()), file))
+            plan = Plan(**without_format(json.loads(file.read_text()), file))
+            return replace(plan, config=upgrade_config(plan.config))
 
     def files(self) -> list[Path]:
         return sorted(self.folder.glob("part-*.parquet"))
@@ -106,8 +108,11 @@ class Pool:
             return
         if not (stored := self.plan()):
             raise UserError(f"{self.folder} holds files that are not a forkwise pool. Choose another --out.")
-        for key in plan.identity | stored.identity:
-            if without_marks(stored.identity.get(key)) != without_marks(plan.identity.get(key)):
+        with reading(self.folder / "pool.json"):
+            before = upgrade_pool_identity(stored.identity)
+            before["reward"] = without_call_policies(before["reward"] or {})
+        for key in plan.identity | before:
+            if without_marks(before.get(key)) != without_marks(plan.identity.get(key)):
                 raise UserError(
                     f"The responses in {self.folder} were sampled with another {key}. "
                     "Choose another --out, or delete that folder to sample again."
@@ -137,7 +142,8 @@ class Pool:
     def _begin(self, plan: Plan) -> tuple[Plan, list[int]]:
         self.check_resumable(plan)
         if self.files() and (stored := self.plan()):
-            plan = replace(plan, chunk=stored.chunk)
+            # A selection holds a digest of the identity, so it stays as the release that began the pool wrote it.
+            plan = replace(plan, identity=stored.identity, chunk=stored.chunk)
         replace_file(self.folder / "pool.json", json.dumps({"format": FORMAT, **asdict(plan)}, indent=2).encode())
         return plan, [part for part in range(plan.parts) if not self._file(part).exists()]
 

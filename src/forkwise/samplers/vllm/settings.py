@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from forkwise.settings import Settings, added, one_or_many
+from forkwise.settings import Settings, one_or_many
 
 _DEFAULT_URLS = ("http://127.0.0.1:8000",)
 
@@ -31,17 +31,17 @@ def _address(text: str) -> str:
 
 
 class VllmSettings(Settings):
-    start: StrictBool | tuple[int, ...] = added(False)
+    start: StrictBool | tuple[int, ...] = False
     """Has forkwise start and stop the servers. `true` starts one on each learner's own GPU. A list, such as `[6, 7]`,
     names other GPUs for them on each machine.
     """
-    tensor_parallel: PositiveInt = added(1)
+    tensor_parallel: PositiveInt = 1
     """How many of the GPUs in `start` each server gets."""
-    command: Annotated[tuple[str, ...], one_or_many(shlex.split)] = added(("vllm", "serve"), min_length=1)
+    command: Annotated[tuple[str, ...], one_or_many(shlex.split)] = Field(("vllm", "serve"), min_length=1)
     """What `start` runs. The model's name and the flags are added to it."""
-    args: Annotated[tuple[str, ...], one_or_many(shlex.split)] = added(())
+    args: Annotated[tuple[str, ...], one_or_many(shlex.split)] = ()
     """More flags for the servers that `start` runs. They override those that forkwise chose."""
-    max_staleness: int = added(0, ge=0, le=16)
+    max_staleness: int = Field(0, ge=0, le=16)
     """How many steps ahead the servers may sample while the learner trains. With 0, they take turns."""
     urls: Annotated[
         tuple[Annotated[str, AfterValidator(_address)], ...], one_or_many(lambda text: text.replace(",", " ").split())
@@ -53,9 +53,9 @@ class VllmSettings(Settings):
     """The timeout for one request, in seconds, including its retries and its time in the server's queue.
     It is also how long `start` waits for a server.
     """
-    transfer_timeout: PositiveFloat = added(120.0)
+    transfer_timeout: PositiveFloat = 120.0
     """The deadline, in seconds, for each call of a transfer through memory. A call sends about 1 GB at most."""
-    check_digests: bool = added(True)
+    check_digests: bool = True
     """Compares digests of the weights after every delivery. With `false`, only versions are checked after start-up."""
     retries: Annotated[int, Field(ge=0, le=10)] = 3
     """How many times a failed request is retried: after 1 second, then 2, then 4 and so on."""
