@@ -120,7 +120,7 @@ def test_a_server_that_fails_to_start_shows_its_log_and_keeps_it(code, timeout, 
 
 
 def test_a_missing_vllm_is_named():
-    with pytest.raises(UserError, match=r"can't find the program 'no-vllm'.*vllm\.command"):
+    with pytest.raises(UserError, match=r"can't find the program 'no-vllm'.*pip install '\.\[vllm\]'.*vllm\.command"):
         ServerProcess(VllmSettings(start=True, command="no-vllm serve"), NEEDS, [])
 
 
