@@ -50,6 +50,9 @@ class Nccl:
         self.groups, self.failing = {}, set()
         self.ncclGetErrorString = lambda code: b"unhandled system error"
 
+    def ncclGetVersion(self, pointer):
+        pointer._obj.value = 23007
+
     def ncclGetUniqueId(self, pointer):
         ctypes.memmove(pointer, unique_id := os.urandom(128), 128)
         self.groups[unique_id] = Group()

@@ -38,6 +38,7 @@ class FakeServer:
             "weight_transfer_config": self.worker.backend and {"backend": self.worker.backend},
         }
         self.variables = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": True, "VLLM_MAX_STOP_STRINGS": 4}
+        self.system = {"pip_packages": None}
         self._closed = threading.Event()
         self._http = _Listener(("127.0.0.1", port), _Handler)
         self._http.fake_server = self
@@ -90,7 +91,7 @@ class FakeServer:
             case "/v1/models":
                 return {"data": [{"id": name, "root": name} for name in (self.name, *self.adapters)]}
             case "/server_info":
-                return {"vllm_config": self.config, "vllm_env": self.variables}
+                return {"vllm_config": self.config, "vllm_env": self.variables, "system_env": self.system}
             case "/get_world_size":
                 return {"world_size": self.worker.size}
             case "/weight_info":

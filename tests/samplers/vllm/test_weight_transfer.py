@@ -125,6 +125,33 @@ def test_a_missing_nccl_gives_way_to_the_disk_before_the_server_waits_for_it(sta
     assert "libnccl.so.0" in caplog.text and not server.bodies("/init_weight_transfer_engine")
 
 
+def test_a_server_with_another_version_of_nccl_is_never_asked_to_join(serve, nccl, caplog):
+    same, other = servers = [serve("nccl") for _ in range(2)]
+    same.system["pip_packages"] = "numpy==2.4.6\nnvidia-nccl-cu13==2.30.7"
+    other.system["pip_packages"] = "nvidia-nccl-cu12==2.28.9\ntorch==2.11.0"
+    with jobs.opened(same.name, [each.url for each in servers], **EXACT) as (policy, model):
+        assert_follows(policy, model)
+    assert f"{other.url} has NCCL 2.28.9 and this job has 2.30.7" in caplog.text
+    assert not nccl.groups and not any(each.bodies("/init_weight_transfer_engine") for each in servers)
+
+
+@pytest.mark.parametrize(
+    ("packages", "variables"),
+    [
+        ("nvidia-nccl-cu13==2.30.7", {}),
+        ("nvidia-nccl-cu12==2.28.9\nnvidia-nccl-cu13==2.30.7", {}),
+        ("nvidia-nccl-cu12==2.28.9", {"VLLM_NCCL_SO_PATH": "/usr/lib/libnccl.so.2"}),
+    ],
+    ids=["the same", "two packages", "a library of its own"],
+)
+def test_nccl_is_tried_unless_the_servers_version_is_known_to_differ(packages, variables, serve):
+    server = serve("nccl")
+    server.system["pip_packages"] = packages
+    server.variables |= variables
+    with jobs.opened(server.name, server.url):
+        assert server.bodies("/update_weights") and not server.bodies("/collective_rpc")
+
+
 def test_a_server_that_a_failed_transfer_has_left_stuck_is_named(serve):
     server = serve("nccl")
     server.faults["/init_weight_transfer_engine"] = server.faults["/weight_info"] = [SILENCE] * 2

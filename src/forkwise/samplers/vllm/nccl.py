@@ -25,6 +25,22 @@ def load_library() -> Any:
     return ctypes.CDLL("libnccl.so.2")
 
 
+def check_peer(peer: object, version: str | None) -> None:
+    """Raises a UserError if a peer is known to have another version of NCCL.
+
+    NCCL compares versions only after the ranks have exchanged a struct whose size depends on the version. So joining
+    such a peer may hang rather than fail.
+    """
+    code = ctypes.c_int()
+    load_library().ncclGetVersion(byref(code))
+    ours = f"{code.value // 10_000}.{code.value // 100 % 100}.{code.value % 100}"
+    if version and version != ours:
+        raise UserError(
+            f"{peer} has NCCL {version} and this job has {ours}, but NCCL connects only equal versions. "
+            "To use it, install both in one environment: run `pip install '.[vllm]'` in forkwise."
+        )
+
+
 class Communicator:
     def __init__(self, device: torch.device) -> None:
         self._library, self._device = load_library(), device

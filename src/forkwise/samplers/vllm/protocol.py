@@ -1,5 +1,6 @@
 """Schemas for the fields of vLLM's responses that forkwise uses."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, AliasPath, BaseModel, BeforeValidator, Field, FiniteFloat, model_validator
@@ -66,6 +67,16 @@ class ServerInfo(BaseModel):
     max_lora_rank: int = _at("vllm_config", "lora_config", "max_lora_rank", default=0)
     loads_adapters: bool = _at("vllm_env", "VLLM_ALLOW_RUNTIME_LORA_UPDATING")
     max_stop_strings: int = _at("vllm_env", "VLLM_MAX_STOP_STRINGS")
+    nccl_library: str | None = _at("vllm_env", "VLLM_NCCL_SO_PATH", default=None)
+    """A NCCL that it was told to use instead of its torch's."""
+    packages: str | None = _at("system_env", "pip_packages", default=None)
+    """Lines such as "torch==2.14.0", for the packages that matter to vLLM."""
+
+    @property
+    def nccl_version(self) -> str | None:
+        """The version of its NCCL, if its packages tell. Those for two CUDA versions may overwrite each other."""
+        versions = set(re.findall(r"^nvidia[-_]nccl[-_]cu\d+==(\d+\.\d+\.\d+)", self.packages or "", re.MULTILINE))
+        return versions.pop() if len(versions) == 1 and not self.nccl_library else None
 
 
 class Logprob(BaseModel):

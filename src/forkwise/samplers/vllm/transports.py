@@ -19,8 +19,8 @@ from safetensors.torch import save_file
 from torch.multiprocessing.reductions import reduce_tensor
 
 from forkwise.errors import UserError
-from forkwise.samplers.vllm.nccl import Communicator
-from forkwise.samplers.vllm.protocol import Success, WorldSize
+from forkwise.samplers.vllm.nccl import Communicator, check_peer
+from forkwise.samplers.vllm.protocol import ServerInfo, Success, WorldSize
 from forkwise.samplers.vllm.served_weights import Chunk
 from forkwise.samplers.vllm.server import Server
 from forkwise.scheduling import gather, run
@@ -34,6 +34,9 @@ class Transport(ABC):
 
     def __init__(self, servers: Sequence[Server]) -> None:
         self._servers = servers
+
+    def check(self, server: Server, info: ServerInfo) -> None:  # noqa: B027
+        """Raises if it is clear in advance that weights can't reach the server this way. It sends nothing."""
 
     def open(self) -> None:  # noqa: B027
         """Connects to the servers."""
@@ -131,6 +134,9 @@ class NcclTransport(MemoryTransport):
 
     name = "NCCL"
     _communicator: Communicator | None = None
+
+    def check(self, server: Server, info: ServerInfo) -> None:
+        check_peer(server, info.nccl_version)
 
     def _connect(self) -> None:
         communicator = self._communicator = Communicator(self._device)

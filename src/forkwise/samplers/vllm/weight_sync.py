@@ -35,6 +35,8 @@ logger = logging.getLogger(__name__)
 _CHECK_TEXT = "Ann has 12 boxes of 8 pens and gives 5 pens away. So she keeps 12 * 8 - 5 = 91 pens."
 _MAX_LOGPROB_GAP = 0.3
 """A server whose log-probabilities are further off, in nats per token, runs another model. Rounding stays far below."""
+_TRANSPORT_ERRORS = (UserError, OSError, RuntimeError, AssertionError)
+"""torch raises the last two for CUDA."""
 
 
 class WeightSync:
@@ -87,19 +89,14 @@ class WeightSync:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _start(self, version: str) -> None:
-        disk, info = self._transport, self._servers.owned[0].info
-        kind = MEMORY_TRANSPORTS.get(info.transfer_backend)
-        if kind and all(each.info.transfer_backend == info.transfer_backend for each in self._servers.owned):
-            self._transport = kind(self._receivers, self._model.device, self._settings.transfer_timeout)
-        elif self._model.device.type == "cuda":
-            logger.warning("The servers don't all have the same --weight-transfer-config, with nccl or ipc.")
+        disk = self._transport
+        self._transport = self._memory_transport() or disk
         try:
             self._try_transport(version)
-        except (UserError, OSError, RuntimeError, AssertionError) as error:  # torch raises the last two for CUDA.
+        except _TRANSPORT_ERRORS as error:
             if self._transport is disk:
                 raise
-            message = "Weights can't go through %s, and will go through the disk, which is slower. The cause: %s"
-            logger.warning(message, self._transport.name, error, extra=terminal.EVERY_RANK)
+            _warn_of_the_disk(self._transport, error)
             self._transport.close()
             self._transport = disk
             self._recover()
@@ -107,6 +104,22 @@ class WeightSync:
         terminal.say(f"Weights reach vLLM through {self._transport.name}.")
         if not self._settings.check_digests:
             self._digests = None
+
+    def _memory_transport(self) -> Transport | None:
+        """Returns the transport that the servers were started for, unless it is clear that it can't work."""
+        backend, *others = {each.info.transfer_backend for each in self._servers.owned}
+        if others or backend not in MEMORY_TRANSPORTS:
+            if self._model.device.type == "cuda":
+                logger.warning("The servers don't all have the same --weight-transfer-config, with nccl or ipc.")
+            return None
+        transport = MEMORY_TRANSPORTS[backend](self._receivers, self._model.device, self._settings.transfer_timeout)
+        try:
+            for each in self._servers.owned:
+                transport.check(each.server, each.info)
+        except _TRANSPORT_ERRORS as error:
+            _warn_of_the_disk(transport, error)
+            return None
+        return transport
 
     def _try_transport(self, version: str) -> None:
         """Delivers a model whose token ids are all shifted by one, and then the real one.
@@ -182,6 +195,11 @@ class WeightSync:
                     f"{endpoint.server} accepted the weights, but its log-probabilities are {gap:.2f} nats per token "
                     "from the model's. It must load every weight, and run the same config with no quantisation."
                 )
+
+
+def _warn_of_the_disk(transport: Transport, cause: Exception) -> None:
+    message = "Weights can't go through %s, and will go through the disk, which is slower. The cause: %s"
+    logger.warning(message, transport.name, cause, extra=terminal.EVERY_RANK)
 
 
 def _shared_folder(settings: VllmSettings) -> Path:
