@@ -1,18 +1,26 @@
-"""What 0.1.0 promised. These tests use only what is public, and when one fails, it is the library that must change."""
+"""What the releases promised. When one of these tests fails, it is the library that must change."""
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 
 from tests import command
+from tests.release.files import RELEASES, copy_shared_inputs
+
+
+@pytest.fixture
+def release():
+    """The release whose files a test works among. A test or a module may ask for others."""
+    return "0.1.0"
 
 
 @pytest.fixture(autouse=True)
-def among_stored_files(tmp_path, monkeypatch):
+def among_stored_files(release, tmp_path, monkeypatch):
     """Each test works in its own copy of what the release stored, whose files name each other by relative paths."""
-    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "stored", tmp_path / "stored"))
+    folder = shutil.copytree(RELEASES[release], tmp_path / "stored")
+    copy_shared_inputs(folder)
+    monkeypatch.chdir(folder)
 
 
 @pytest.fixture

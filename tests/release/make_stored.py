@@ -1,14 +1,15 @@
 """Has a release write what its users would have stored, for later versions to open.
 
-`stored/` is the work of 0.1.0, and is never made again: a test that fails on it has found a broken promise.
-For another release, name another folder:
+A release's folder is never made again: a test that fails on it has found a broken promise. This script made
+`stored-0.2.0/`, and its first version made `stored/`, with 0.1.0 and the model that all releases share. For the next
+release, add what it stores anew, and name another folder:
 
-    mkdir release && git archive 1526a2f src | tar -x -C release
-    PYTHONPATH=release/src:. python tests/release/make_stored.py tests/release/stored
+    mkdir release && git archive b1c767e src | tar -x -C release
+    PYTHONPATH=$PWD/release/src:$PWD python tests/release/make_stored.py tests/release/stored-0.2.0
 """
 
 import contextlib
-import itertools
+import gzip
 import json
 import shutil
 import subprocess
@@ -17,8 +18,19 @@ import tempfile
 from pathlib import Path
 
 import forkwise
-from tests import tiny
-from tests.release.files import make_unanswerable, read_lines, write_lines
+from forkwise.methods.registry import load_config
+from forkwise.settings import stored
+from tests.release.files import (
+    FROZEN,
+    SETTINGS,
+    SHARED_INPUTS,
+    as_file,
+    copy_shared_inputs,
+    make_unanswerable,
+    read_lines,
+    values_of,
+    write_lines,
+)
 
 JOB = {"model": "base", "model.dtype": "float32", "task": "math", "data": "train.jsonl", "sampling.max_tokens": 24}
 TRAINING = {"steps": 2, "problems_per_step": 6, "optim.lr": 3e-3, "eval_data": "test.jsonl", "eval.temperature": 0}
@@ -32,12 +44,16 @@ RUNS = {
     "lora": {
         "method": "grpo",
         "model.lora": LORA,
-        "loss": COASTS,
+        "model.load_args": {"rope_scaling": {"rope_type": "linear", "factor": 1.02}},  # For a base_model.json.
+        "loss": COASTS | {"kind": "losses.py:Scaled", "scale": 2, "importance_mode": "token_mask"},
+        "optim": {"passes": 2, "schedule": "linear", "min_lr_ratio": 0.5},
+        "sampling.min_p": 0.01,
         "reward": [{"function": "rewards.py:length", "weight": 0}],
         "log.groups": 2,
     },
     "hill": {
         "method": "hill",
+        "model.lora": LORA,
         "loss": COASTS,
         "rollout.group_size": 2,
         "hints": {"lora": LORA, "loss": COASTS, "instruction": "Help.", "invalid_reward": 0},
@@ -53,32 +69,31 @@ RUNS = {
 }
 
 
-def problem(first, second, total):
-    solution = f"{first} + {second}\n= {total}\nThe answer is {total}."
-    return {"prompt": f"What is {first} + {second}?", "answer": str(total), "solution": solution}
+LOSS = """import forkwise
+
+
+class Scaled(forkwise.Loss):
+    scale: float = 1.0
+
+    def terms(self, tokens):
+        return -self.scale * tokens.advantages * tokens.logprobs
+"""
+QUICK_JOB = """problems_per_step = 2
+model.dtype = "float32"
+sampling.max_tokens = 24
+eval.temperature = 0
+"""
+TRL_JOB = """model_name_or_path: base
+dataset_name: train.jsonl
+reward_funcs: [accuracy_reward]
+num_generations: 4
+"""
 
 
 def write_inputs():
-    """Sums, and a model that gets them right about half the time and can write a hint."""
-    pairs = list(itertools.product(range(1, 5), repeat=2))
-    rows = [problem(first, second, first + second) for first, second in pairs]
-    write_lines("train.jsonl", [row for index, row in enumerate(rows) if index % 3])
-    write_lines("test.jsonl", rows[::3])
-    Path("rewards.py").write_text("def length(response, problem):\n    return len(response.tokens)\n")
-
-    turns = []
-    for (first, second), slip, hint in itertools.product(pairs, (0, 1), ("add", "count")):
-        row = problem(first, second, first + second + slip)
-        question, work = row["prompt"], row["solution"]
-        request = f"Help.\n\nProblem:\n{question}\n\nAttempt:\n{work}\n\nSolution:\n{work}"
-        turns += [(question, work), (f"{question}\n\nHint: {hint}", work), (request, f"<hint>{hint}</hint>")]
-    chats = [[{"role": "user", "content": asked}, {"role": "assistant", "content": said}] for asked, said in turns]
-    tokenizer = tiny.make_tokenizer()
-    tokenizer.add_tokens(["<hint>", "</hint>", "add", "count", "Help", "Hint", "Problem", "Attempt", "Solution"])
-    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
-    network = tiny.make_network("llama", tokenizer, **sizes, tie_word_embeddings=True, initializer_range=0.1)
-    texts = tokenizer.apply_chat_template(chats, tokenize=False)
-    tiny.save(tiny.teach(network, tokenizer, texts, steps=1500), tokenizer, "base")
+    copy_shared_inputs(Path())
+    for name, text in {"losses.py": LOSS, "quick.toml": QUICK_JOB, "trl.yaml": TRL_JOB}.items():
+        Path(name).write_text(text)
 
 
 def command(line):
@@ -94,6 +109,15 @@ def run_jobs():
     command("fit-direction --cuts cuts.jsonl")
     write_lines("cuts.jsonl", [cut | MOODS for cut in read_lines("cuts.jsonl")])
     command("fit-direction --continuations cuts.jsonl")
+    subprocess.check_call([sys.executable, "-m", "forkwise", *FROZEN["commands"]["compare"]["line"].split()])
+
+
+def record_configs():
+    """For each line of `settings.txt`, the config that a run would store, and the values that it would run with."""
+    configs = [load_config(as_file(line), {}) for line in SETTINGS]
+    text = "".join(json.dumps({"stored": stored(each), "values": values_of(each)}) + "\n" for each in configs)
+    Path("configs.jsonl.gz").write_bytes(gzip.compress(text.encode(), mtime=0))
+    Path("job.toml").unlink()
 
 
 def record_expectations(expected):
@@ -111,7 +135,7 @@ def record_expectations(expected):
 
 def make_portable(folder):
     """An adapter and a pool name their model by its absolute path. Nothing else is edited."""
-    for file in [*folder.rglob("report.html"), *folder.rglob(".lock")]:
+    for file in [*folder.rglob("report.html"), *folder.rglob(".lock"), *folder.rglob("*.log")]:
         file.unlink()
     shutil.rmtree(folder / "__pycache__", ignore_errors=True)
     for file in [*folder.rglob("*.json"), *folder.rglob("*.md")]:
@@ -125,10 +149,11 @@ def main(out):
         with contextlib.chdir(folder):
             write_inputs()
             run_jobs()
+            record_configs()
         make_portable(folder)
         with contextlib.chdir(shutil.copytree(folder, copy)):
             record_expectations(folder / "expected")
-        shutil.copytree(folder, out)
+        shutil.copytree(folder, out, ignore=lambda parent, _: SHARED_INPUTS if Path(parent) == folder else ())
 
 
 if __name__ == "__main__":

@@ -1,14 +1,9 @@
-import tomllib
 from pathlib import Path
 
 import pytest
-import tomli_w
 
 from tests import command
-
-HERE = Path(__file__).parent
-FROZEN = tomllib.loads((HERE / "commands.toml").read_text())
-SETTINGS = [line for line in (HERE / "settings.txt").read_text().splitlines() if line and not line.startswith("#")]
+from tests.release.files import FROZEN, SETTINGS, as_file
 
 
 @pytest.fixture
@@ -23,12 +18,9 @@ def accepts(capsys):
     return judge
 
 
-def as_file(line):
-    Path("job.toml").write_text(tomli_w.dumps(tomllib.loads(f"job = {{{line}}}")["job"]))
-    return "job.toml"
-
-
-@pytest.mark.parametrize("name", FROZEN["commands"])
+@pytest.mark.parametrize(
+    ("name", "release"), [(name, each.get("release", "0.1.0")) for name, each in FROZEN["commands"].items()]
+)
 def test_a_command_runs_with_all_its_flags(cli, name, random_model):
     frozen = FROZEN["commands"][name]
     Path("job.toml").write_text("sampling.max_tokens = 20")
@@ -37,6 +29,7 @@ def test_a_command_runs_with_all_its_flags(cli, name, random_model):
     assert [path for path in frozen.get("writes", []) if not Path(path).exists()] == []
 
 
+@pytest.mark.parametrize("release", ["0.2.0"])
 def test_every_setting_is_accepted(accepts):
     assert [line for line in SETTINGS if not accepts(as_file(line))] == []
 

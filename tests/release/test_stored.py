@@ -1,7 +1,8 @@
-"""What 0.1.0 stored opens whole. `make_stored.py` says how each folder was made."""
+"""What each release stored opens whole. `make_stored.py` says how each folder was made."""
 
 import base64
 import gzip
+import hashlib
 import json
 import re
 import shutil
@@ -10,11 +11,10 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 import torch
-from pytest import approx
 
 import forkwise
 from tests import command
-from tests.release.files import make_unanswerable, read_lines
+from tests.release.files import FROZEN, RELEASES, holds, kill_selection, make_unanswerable, move_pool_here, read_lines
 
 RUNS = {"hdl": ["model"], "lora": ["model"], "hill": ["model", "hinter"], "gist": ["model"]}
 """Each stored run, and what it exports."""
@@ -23,17 +23,13 @@ JOB = {"model": "base", "model.dtype": "float32", "task": "math", "sampling.max_
 each_run = pytest.mark.parametrize("run", [Path("runs", name) for name in RUNS], ids=list(RUNS))
 
 
+@pytest.fixture(params=RELEASES)
+def release(request):
+    return request.param
+
+
 def assert_same_weights(actual, expected, tolerance=0.0):
     torch.testing.assert_close(command.weights(actual), command.weights(expected), rtol=0, atol=tolerance)
-
-
-def holds(new, old):
-    """Whether a record has all that an old one has. A later version may add to it."""
-    if isinstance(old, dict):
-        return all(key in new and holds(new[key], value) for key, value in old.items() if key != "format")
-    if isinstance(old, list):
-        return len(new) == len(old) and all(map(holds, new, old))
-    return new == (approx(old, rel=1e-3, abs=1e-4) if isinstance(old, float) else old)
 
 
 def saved_groups(run):
@@ -101,6 +97,7 @@ def test_a_run_takes_the_step_that_the_release_would_have_taken_next(cli, run):
     assert saved_groups(run)[: len(groups)] == groups
 
 
+@pytest.mark.parametrize("release", ["0.1.0"])
 def test_a_run_whose_rows_are_now_ambiguous_resumes_with_the_setting_that_the_error_names():
     rows = [row | {"context": f"Ann has {row['answer']} pens."} for row in read_lines(Path("train.jsonl"))]
     Path("train.jsonl").write_text("\n".join(map(json.dumps, rows)))
@@ -158,18 +155,24 @@ def test_a_whole_pool_is_trained_on():
 
 
 def test_a_killed_selection_samples_only_what_its_pool_lacks():
-    plan = Path("selected/pool/pool.json")
-    stored = json.loads(plan.read_text())
-    stored["identity"]["model"][0] = str(Path("base").resolve())  # As the release would have written it here.
-    plan.write_text(json.dumps(stored))
-    Path("selected/train.parquet").unlink()
-    Path("selected/pool/part-000002.parquet").unlink()
+    kill_selection()
     kept = pool_rows("selected")
 
     funnel = forkwise.select(out="selected", resume=True).funnel
 
     assert (funnel.prompts, funnel.candidates, len(kept)) == (10, 80, 64)
     assert holds(pool_rows("selected")[:64], kept)
+
+
+def test_a_finished_selection_is_found_up_to_date():
+    file = Path("selected/train.parquet")
+    provenance = json.loads(pq.read_metadata(file).metadata[b"forkwise"])
+    # The releases' digest of a pool with three parts.
+    provenance["rules"]["pool"] = hashlib.sha256(json.dumps([move_pool_here(), 3]).encode()).hexdigest()
+    pq.write_table(pq.read_table(file).replace_schema_metadata({"forkwise": json.dumps(provenance)}), file)
+    before = file.read_bytes()
+    assert forkwise.select(out="selected", resume=True).funnel.responses == provenance["funnel"]["responses"]
+    assert file.read_bytes() == before
 
 
 def test_an_evaluation_repeats_from_the_config_that_it_holds():
@@ -204,3 +207,43 @@ def test_a_direction_places_a_runs_forks():
 def test_a_file_of_cuts_gives_the_same_direction_again(cli):
     cli("fit-direction --model base --set model.dtype=float32 --continuations cuts.jsonl --out again.json")
     assert holds(*(json.loads(Path(name).read_text()) for name in ("again.json", "direction.json")))
+
+
+@pytest.mark.parametrize("release", ["0.2.0"])
+def test_a_runs_status_is_reported(cli):
+    status = Path("runs/lora/status.json")
+    assert cli("report runs/lora")["states"] == {"lora": "finished"}
+    status.write_text(status.read_text().replace("finished", "failed"))
+    assert cli("report runs/lora")["states"] == {"lora": "failed"}
+
+
+@pytest.mark.parametrize("release", ["0.2.0"])
+def test_a_runs_digests_notice_other_data_other_frozen_weights_and_a_changed_checkpoint():
+    def refusal():
+        with pytest.raises(forkwise.UserError) as refused:
+            forkwise.train(out="runs/lora", resume=True, steps=3)
+        return str(refused.value)
+
+    tensors = Path("runs/lora/checkpoints/step-000002/__0_0.distcp")
+    tensors.write_bytes(tensors.read_bytes()[::-1])
+    assert tensors.name in refusal()
+    shutil.copy("runs/hdl/model/model.safetensors", "base")
+    assert "frozen weights" in refusal()
+    shutil.copy("test.jsonl", "train.jsonl")
+    assert "problems" in refusal()
+
+
+@pytest.mark.parametrize("release", ["0.2.0"])
+def test_an_adapter_is_merged_into_the_base_that_it_was_trained_on():
+    make_unanswerable("train.jsonl")
+    settings = JOB | {"model": "runs/lora/model", "model.merge_adapter": True}
+    result = forkwise.train(**settings, data="train.jsonl", steps=1, problems_per_step=1)
+    assert json.loads((result.folder / "model/config.json").read_text())["rope_parameters"]["factor"] == 1.02
+
+
+@pytest.mark.parametrize("release", ["0.2.0"])
+def test_a_finished_comparison_gives_its_outcome_again_and_trains_nothing(cli):
+    outcome, results = Path("comparison/comparison.json"), Path("comparison/results.jsonl")
+    stored, lines, runs = json.loads(outcome.read_text()), read_lines(results), set(Path("comparison/runs").iterdir())
+    assert holds(cli(FROZEN["commands"]["compare"]["line"]), stored)
+    assert read_lines(results) == lines and set(Path("comparison/runs").iterdir()) == runs

@@ -88,7 +88,7 @@ def _configure(recipe: Recipe, given: Mapping[str, Any], selection: Selection, r
     config = load_config(recipe, given, base)
     if not config.offline or config.offline.uses_solutions or config.offline.selection:
         raise UserError("`select` samples responses, or takes them from --pool. Use --method gist or bolt.")
-    Offline(config).check_settings()
+    Offline(config).check_settings(earlier=base)
     _check_free(selection, config)
     distributed.barrier()  # No rank may write before all have checked the folder.
     return config

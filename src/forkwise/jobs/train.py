@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from forkwise import distributed, interrupts, terminal
-from forkwise.config.merging import Recipe, read_recipe
+from forkwise.config.merging import Recipe, Table, read_recipe
 from forkwise.config.schema import Config
 from forkwise.data.problem_sets import ProblemSet
 from forkwise.errors import UserError
@@ -132,15 +132,17 @@ def folder_choice(recipe: Recipe, settings: Mapping[str, Any], resume: bool) -> 
 
 def configure(recipe: Recipe, settings: Mapping[str, Any], folder: RunFolder, resume: bool) -> Config:
     """Returns the run's config, after checking that it may use the folder. To resume, only the folder need be named."""
+    earlier = None
     if resume and (folder.has_checkpoint or (folder.path / "config.toml").exists()):
         # With no checkpoint, ignore the stored config if the caller named a model.
         starts_anew = not folder.has_checkpoint and "model" in _named(recipe, settings)
-        config = load_config(recipe, settings, base=None if starts_anew else folder.stored_config())
+        earlier = None if starts_anew else folder.stored_config()
+        config = load_config(recipe, settings, base=earlier)
         folder.check_resumable(config)
     else:
         config = load_config(recipe, settings)
         folder.check_free(output for method in config.methods for output in method.outputs)
-    _check_settings(config)
+    _check_settings(config, earlier or {})
     distributed.barrier()  # No rank may write before all have checked the folder.
     return config
 
@@ -149,11 +151,11 @@ def _named(recipe: Recipe, settings: Mapping[str, Any]) -> dict[str, Any]:
     return expand(read_recipe(recipe) if recipe else {}) | expand(settings)
 
 
-def _check_settings(config: Config) -> None:
+def _check_settings(config: Config, earlier: Table) -> None:
     check_installed(config.log.trackers)
     methods = methods_of(config)
     for method in methods:
-        method.check_settings()
+        method.check_settings(earlier)
     if config.sampling.temperature == 0 and all(method.samples_online() for method in methods):
         raise UserError("Training needs a sampling.temperature above 0. For greedy evaluation, set eval.temperature.")
     if config.eval.metric and not config.has_eval_sets:

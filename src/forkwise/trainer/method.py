@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
+from forkwise.config.merging import Table
 from forkwise.config.schema import Config
 
 if TYPE_CHECKING:
@@ -31,8 +32,8 @@ class Method:
     shapes_responses: ClassVar[bool] = False
     """Whether the method changes prompts or grading, so that evaluating the run's model needs its table too."""
 
-    def check_settings(self) -> None:
-        """Raises a UserError for settings that the method can't train with."""
+    def check_settings(self, earlier: Table) -> None:
+        """Raises a UserError for settings that the method can't train with. A job that continues has `earlier` ones."""
 
     def samples_online(self) -> bool:
         """Returns whether the run's batches are sampled from the policy as it trains."""

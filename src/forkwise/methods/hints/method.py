@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from typing import TYPE_CHECKING
 
+from forkwise.config.merging import Table
 from forkwise.data.problem_sets import ProblemSet
 from forkwise.errors import UserError
 from forkwise.methods.hints.settings import HintsConfig
@@ -26,7 +27,7 @@ class Hints(Method):
     outputs = (HINTER,)
     online_only = True
 
-    def check_settings(self) -> None:
+    def check_settings(self, earlier: Table) -> None:
         assert self.config.hints
         if self.config.max_staleness and not self.config.hints.loss.importance_cap:
             raise UserError("vllm.max_staleness needs hints.loss.importance_cap, since hints are sampled ahead too.")

@@ -37,7 +37,17 @@ class HintSettings(Hinting):
 
     def hinter_prompt(self, reasoner: PromptSettings) -> PromptSettings:
         inherited = {} if self.model else reasoner.model_dump(include={"raw", "template", "template_args"})
-        return self.prompt or PromptSettings(**inherited)
+        # Spelt out, because a run doesn't store these, and a new default must not change its hinter.
+        plain = PromptSettings(
+            system=None,
+            raw=False,
+            template=None,
+            template_args={},
+            end_of_turn=False,
+            max_tokens=None,
+            overlong="error",
+        )
+        return self.prompt or plain.model_copy(update=inherited)
 
 
 class HintsConfig(Config):

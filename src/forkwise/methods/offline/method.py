@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
 from forkwise import distributed, metrics
+from forkwise.config.merging import Table
 from forkwise.config.schema import Config
 from forkwise.data.order import Order, epochs
 from forkwise.data.problem_sets import ProblemSet
@@ -15,6 +16,7 @@ from forkwise.methods.offline import preparation
 from forkwise.methods.offline.selections import Selection
 from forkwise.methods.offline.settings import OfflineConfig, OfflineSettings
 from forkwise.models.chat import ChatFormat
+from forkwise.settings import stored
 from forkwise.trainer.folder import RunFolder
 from forkwise.trainer.method import Method
 from forkwise.trainer.sources import Batch
@@ -36,11 +38,14 @@ class Offline(Method):
         assert self.config.offline
         return self.config.offline
 
-    def check_settings(self) -> None:
+    def check_settings(self, earlier: Table) -> None:
         """Raises a UserError for settings that an offline job would ignore, and for a missing pool or selection."""
-        config, offline, defaults = self.config, self.settings, Config()
+        config, offline = self.config, self.settings
+        tables, defaults = stored(config), stored(Config())
         for table in _ONLINE_TABLES:
-            if getattr(config, table) != getattr(defaults, table):
+            # An offline job stored the defaults of its day, which may not be today's.
+            was_stored = "offline" in earlier and tables[table] == earlier.get(table)
+            if tables[table] != defaults[table] and not was_stored:
                 raise UserError(
                     f"[{table}] applies only in online training, and this job is offline. "
                     "Its responses are set by offline.samples and offline.responses."

@@ -64,7 +64,7 @@ class OfflineSettings(Settings):
         if not self.correct and not self.incorrect:
             raise ValueError("correct and incorrect can't both be 0")
         if self.uses_solutions:
-            if (self.responses, self.tokens, self.weights) != (AllResponses(), AllTokens(), "uniform"):
+            if (self.responses, self.tokens, self.weights) != (AllResponses(), AllTokens(end=True), "uniform"):
                 raise ValueError(
                     "reference solutions are trained on whole, and take no responses, tokens or weights. "
                     "For the model's own responses, set offline.source=samples or use --method gist"
