@@ -33,8 +33,8 @@ def simulator():
     return _process(importlib.import_module, "tests.simulated_device")
 
 
-def compiled(capability, function, *arguments):
-    """Returns the kernels that the call would launch, specialised to its arguments by Triton's own launch path."""
+def target(capability):
+    """Makes Triton compile for a GPU of this compute capability."""
     import triton
     from triton.backends.compiler import GPUTarget
 
@@ -44,6 +44,13 @@ def compiled(capability, function, *arguments):
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
     )
     triton.runtime.driver.set_active(driver)
+
+
+def compiled(capability, function, *arguments):
+    """Returns the kernels that the call would launch, specialised to its arguments by Triton's own launch path."""
+    import triton
+
+    target(capability)
     kernels, run = [], triton.JITFunction.run
 
     def compile_only(self, *arguments, warmup, **options):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from forkwise.models import flex_attention, tree_attention
+from forkwise.models import flex_attention, sharing, tree_attention
 from forkwise.models.attention import Layer
 from forkwise.models.flex_attention import FlexTreeAttention
 from forkwise.models.tree import PrefixTree
@@ -126,6 +126,20 @@ def test_flex_attention_compiles_once_for_each_autograd_mode(groups, unfused_fle
             assert plain.relative_error(output, formula(mask, layer, *inputs)) < 1e-5
         output.sum().backward()
     assert unfused_flex.frame_count == 3
+
+
+def test_the_trial_catches_a_gradient_that_is_wrong_only_on_a_segment(tokenizer):
+    def halving_key_gradients(mask, device):
+        attention, is_segment = BlockwiseAttention(mask, device), len(mask.queries) < len(mask.ends)
+
+        def attend(layer, query, key, value):
+            return attention(layer, query, key.lerp(key.detach(), 0.5) if is_segment else key, value)
+
+        return attend
+
+    model, _ = plain.pair("llama", tokenizer)
+    assert sharing._kernel_error(model, BlockwiseAttention) == 0
+    assert sharing._kernel_error(model, halving_key_gradients) == pytest.approx(0.5)
 
 
 def test_flex_attention_fails_rather_than_run_uncompiled(unfused_flex, monkeypatch):

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from forkwise.models.attention import Layer
+from forkwise.models.flex_tiles import Card, tile_options
 from forkwise.models.torch_private import compiler_settings, mark_dynamic
 from forkwise.models.transfer import upload
 from forkwise.models.tree import TreeMask
@@ -26,8 +27,6 @@ _MIN_BLOCKS = 2
 """torch would recompile for a dimension of size 1."""
 _MAX_COMPILATIONS = 64
 """torch's default limit is 8, which a model with two kinds of layer can exceed."""
-_KERNEL_OPTIONS: Any = {"IS_DIVISIBLE": True}
-"""Skips the kernels' bounds checks. torch can't infer that a symbolic length is a multiple of the block size."""
 
 
 class Plan(NamedTuple):
@@ -55,14 +54,26 @@ class FlexTreeAttention:
             self._plans[layer.window] = _plan(self._mask, layer.window, self._device)
         plan, count = self._plans[layer.window], query.shape[2]
         inputs = [_padded(each) for each in (query, key, value)]
+        # Skips the kernels' bounds checks. torch can't infer that a symbolic length is a multiple of the block size.
+        options: dict[str, Any] = {"IS_DIVISIBLE": True}
+        if card := _card(self._device):
+            options |= tile_options(card, query.dtype, key.shape[-1], value.shape[-1])
         with compiler_settings(recompile_limit=_MAX_COMPILATIONS, specialize_float=True):
-            output, lse = _compiled()(*inputs, plan, layer.scale, layer.softcap, with_lse=layer.sinks is not None)
+            output, lse = _compiled()(*inputs, plan, layer.scale, layer.softcap, layer.sinks is not None, options)
         output = output[:, :, :count]
         if layer.sinks is None:
             return output
         # A sink adds to the softmax's denominator, which leaves the keys this fraction of the attention weight.
         share = (lse[:, :, :count] - layer.sinks[:, None]).sigmoid()
         return (output * share[..., None]).to(output.dtype)
+
+
+def _card(device: torch.device) -> Card | None:
+    """Describes an NVIDIA GPU. Any other device keeps torch's own tiles."""
+    if device.type != "cuda" or torch.version.hip:
+        return None
+    properties: Any = torch.cuda.get_device_properties(device)  # torch's stubs lack the limit.
+    return Card(properties.major, properties.shared_memory_per_block_optin)
 
 
 def _plan(mask: TreeMask, window: int | None, device: torch.device) -> Plan:
@@ -106,7 +117,14 @@ def _with_dynamic_dims(tensor: Tensor, *dims: int) -> Tensor:
 
 
 def _attend(
-    query: Tensor, key: Tensor, value: Tensor, plan: Plan, scale: float, softcap: float | None, with_lse: bool
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    plan: Plan,
+    scale: float,
+    softcap: float | None,
+    with_lse: bool,
+    options: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Returns the output and, if `with_lse`, the log-sum-exp of each query's scores [1, H, Q]."""
     if not torch.compiler.is_compiling():
@@ -131,7 +149,7 @@ def _attend(
         block_mask=blocks,
         scale=scale,
         enable_gqa=True,
-        kernel_options=_KERNEL_OPTIONS,
+        kernel_options=options,
         return_aux=AuxRequest(lse=with_lse),
     )
     return output, extras.lse

@@ -87,15 +87,16 @@ def try_flex_attention(model: LanguageModel) -> None:
 def _kernel_error(model: LanguageModel, kernel: Callable[[TreeMask, torch.device], Attention]) -> float:
     """Returns a kernel's largest error against blockwise attention, on random inputs.
 
-    Each kind of layer is checked in a training pass, with its gradients, and in a prefill.
+    Each kind of layer is checked with its gradients on a whole tree and on a segment, and without them in a prefill.
     """
     trunk, random = tuple(range(300)), torch.Generator().manual_seed(0)
     tree = PrefixTree([trunk, trunk[:140] + trunk[:170], trunk[1:40]])
+    segment = tree.mask(np.arange(290, 460))  # Fewer queries than keys.
     kinds = {(call.layer.window, call.key.shape, call.value.shape): call for call in _attention_calls(model)}
     errors: list[float] = []
     for layer, query, key, value in kinds.values():
         layer = layer._replace(window=layer.window and 150)  # Shorter than the test sequences.
-        for mask, training in ((tree.mask(), True), (tree.mask(np.arange(290, 460)), False)):
+        for mask, training in ((tree.mask(), True), (segment, True), (segment, False)):
             lengths = len(mask.queries), len(mask.ends), len(mask.ends)
             inputs = [
                 noise_like(each.expand(-1, -1, length, -1), random)
