@@ -94,7 +94,7 @@ def _preferred_backward(card: Card, dtype: torch.dtype, width: int) -> Tiles:
 
 
 def _shared_bytes(card: Card, tiles: Tiles, dtype: torch.dtype, widths: tuple[int, int], backward: bool) -> int:
-    """Returns a bound on what Triton allocates, for a key and a value of these widths."""
+    """Estimates what Triton allocates, for a key and a value of these widths. It errs on the high side."""
     is_half = dtype != torch.float32
     # Forward keeps a query. Backward keeps it with the output's gradient, or a key with its value.
     kept = tiles.kept * (sum(widths) if backward else widths[0]) * dtype.itemsize
@@ -108,7 +108,8 @@ def _shared_bytes(card: Card, tiles: Tiles, dtype: torch.dtype, widths: tuple[in
         buffers, barriers = max(1, tiles.stages - 1), 0
 
     # Scores stay in registers only if each warp has whole rows of them, which Triton arranges for a tall tile.
-    scores = 0 if is_half and tiles.kept >= max(widths) else tiles.kept * tiles.streamed * dtype.itemsize
+    # Otherwise they pass through shared memory, with a sum for each row.
+    scores = 0 if is_half and tiles.kept >= max(widths) else tiles.kept * (tiles.streamed * dtype.itemsize + 4)
     if backward:
         scores *= 2  # And their gradient.
     return kept + buffers * tiles.streamed * token + max(scores, _SCRATCH_BYTES) + barriers
