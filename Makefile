@@ -3,7 +3,18 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 PYTEST_ON_CPU := CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses 2
 
-.PHONY: quickstart test test-integrations test-vllm test-gpu gpu-check lint docs
+# With OFFLINE=1, the GPU targets use this machine's own torch and the folder that `make wheels` fills.
+ifdef OFFLINE
+GPU_BIN := .venv-offline/bin
+FOR_GPU_CHECK := .venv-offline/installed
+FOR_GPU_TESTS := .venv-offline/installed
+else
+GPU_BIN := $(BIN)
+FOR_GPU_CHECK := .venv/installed
+FOR_GPU_TESTS := .venv/installed-dev
+endif
+
+.PHONY: quickstart test test-integrations test-vllm test-gpu gpu-check wheels lint docs
 
 quickstart: .venv/installed
 	$(BIN)/forkwise train quickstart
@@ -17,11 +28,14 @@ test-integrations: .venv/installed-integrations
 test-vllm: .venv/installed-dev .venv-vllm/installed
 	$(BIN)/pytest tests/samplers/vllm/against_vllm.py -v -s
 
-test-gpu: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 4 tests/gpu
+test-gpu: $(FOR_GPU_TESTS)
+	$(GPU_BIN)/python -m pytest --numprocesses 4 tests/gpu $(ARGS)
 
-gpu-check: .venv/installed
-	$(BIN)/python benchmarks/gpu.py $(ARGS)
+gpu-check: $(FOR_GPU_CHECK)
+	$(GPU_BIN)/python benchmarks/gpu.py $(ARGS)
+
+wheels:
+	$(PYTHON) tools/wheels.py download $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -35,6 +49,10 @@ docs: .venv/installed
 
 .venv-vllm/installed: tests/samplers/vllm/install_server.sh
 	PYTHON=$(PYTHON) sh $< .venv-vllm
+
+.venv-offline/installed: pyproject.toml $(wildcard wheels/*)
+	$(PYTHON) tools/wheels.py install
+	touch $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -1,36 +1,73 @@
 """The sections of `make gpu-check`, at the size that suits a CPU."""
 
 import importlib
+import re
 from pathlib import Path
 
 import pytest
 
-from forkwise.models.random_model import save_random_qwen3
 from tests.samplers.vllm.jobs import FAKE_COMMAND
+
+ROOT = Path(__file__).parents[1]
 
 
 @pytest.fixture
 def gpu(monkeypatch):
-    """The `benchmarks/gpu.py` module, patched to run its sections in this process."""
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+    """The `benchmarks/gpu.py` module, patched to run its sections in this process, and its kernels in fp32 alone."""
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
     module = importlib.import_module("gpu")
-    monkeypatch.setattr(module, "in_subprocess", lambda function, *arguments: function(*arguments))
+    monkeypatch.setattr("gpu_check.sections.in_subprocess", lambda function, *arguments: function(*arguments))
+    monkeypatch.setattr("gpu_check.correctness.DTYPES", ("float32",))
     return module
 
 
-def test_the_checks_pass_and_a_crash_hides_no_other_section(gpu, tmp_path, capsys):
-    size, report = gpu.SIZES["tiny"], gpu.Report()
-    report.checks(gpu.correctness.check_model("windows", "float32", size))
-    save_random_qwen3(size.timed, tmp_path)
-    rates = gpu.time_samplers(report, size, str(tmp_path), vllm=str(tmp_path / "no-such-command"))
-    gpu.show_targets(report, *rates, gpu.time_steps(report, size, str(tmp_path), trl=False))
+@pytest.fixture
+def run(gpu, capsys):
+    """A function that runs the script, and returns its exit status and its table's rows."""
 
-    marks = [line.split()[0] for line in capsys.readouterr().out.splitlines() if line.strip()]
-    assert report.failures == [f"vLLM, on {size.workload}"]
-    assert marks.count("met") + marks.count("missed") == 2
+    def run(*arguments):
+        status = gpu.main(["--size=tiny", *arguments])
+        lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("|")]
+        return status, [tuple(cell.strip() for cell in re.split(r"(?<!\\)\|", line)[1:-1]) for line in lines]
+
+    return run
+
+
+def test_the_named_checks_pass_and_fill_a_table(run, one_layer_model):
+    status, rows = run("steps", "windows", "--model", one_layer_model)
+    results = {(section, check): result for section, check, result, _ in rows[2:]}
+    assert status == 0
+    assert list(dict.fromkeys(section for section, _ in results)) == ["machine", "windows", "steps", "gap"]
+    assert results["windows", "float32: tree gradient"] == "ok"
+    assert results["gap", "with a trained adapter: the gap in nats"] == "ok"
+    assert any(check == "versions" and "torch 2." in figure for _, check, _, figure in rows)
+
+
+def test_a_crash_hides_no_other_section(run, tmp_path):
+    status, rows = run("sampler", "generate", "vllm", "grpo", "hdl", "--vllm", str(tmp_path / "no|such"))
+    [(section, _, _, cause)] = (row for row in rows if row[2] in ("CRASHED", "FAILED"))
+    assert (status, section) == (1, "vllm") and r"no\|such" in cause
+    assert ("hdl", "hdl's speed-up over grpo") in [row[:2] for row in rows]
+
+
+def test_a_missed_target_is_no_failure(gpu):
+    row, report = importlib.import_module("gpu_check.report").Row, gpu.Report({})
+    report.run("sampler", (row.target("tokens/s", rate, gpu.SIZES["1.7b"].target_rate) for rate in (8299, 8300)))
+    assert [each.verdict for _, each in report.rows[:2]] == ["missed", "met"] and not report.failures
+
+
+def test_an_unknown_section_is_refused(run, capsys):
+    with pytest.raises(SystemExit):
+        run("sampller")
+    assert "Did you mean 'sampler'?" in capsys.readouterr().err
+
+
+def test_the_manual_has_every_section(gpu):
+    page = (ROOT / "docs" / "gpu-check.md").read_text()
+    assert [name for name in gpu.SECTIONS if f"`{name}`" not in page] == []
 
 
 def test_a_transfer_that_gives_way_to_the_disk_fails_its_check(gpu, tmp_path):
-    save_random_qwen3(gpu.SIZES["tiny"].checked, tmp_path)
-    checks = gpu.on_vllm.check_transfer(str(tmp_path), FAKE_COMMAND, True, "CUDA IPC")
-    assert [passed for _, passed, _ in checks] == [False, True, True]
+    folder = gpu.Context(gpu.SIZES["tiny"], tmp_path).small_model
+    rows = importlib.import_module("gpu_check.on_vllm").check_transfer(folder, FAKE_COMMAND, True, "CUDA IPC")
+    assert [row.verdict for row in rows] == ["FAILED", "", "ok", "ok"]

@@ -3,7 +3,6 @@
 import dataclasses
 import tempfile
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +18,7 @@ from forkwise.samplers.embedded.fast_paths import KERNELS
 from forkwise.samplers.embedded.kv_pool import PAGE_SIZE
 from forkwise.samplers.embedded.sampler import EmbeddedSampler, cache_bytes_per_token
 from forkwise.scheduling import gather, run
+from gpu_check.report import Row
 
 DTYPES = ("float32", "bfloat16")
 _WINDOWED = {"sliding_window": 100, "layer_types": ["sliding_attention", "full_attention"]}
@@ -26,7 +26,8 @@ _EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 2}
 """Both experts are always active, so rounding can't change a token's routing."""
 MODELS = {
     "windows": ("qwen3", _WINDOWED | {"use_sliding_window": True}, {}),
-    "soft caps": ("gemma2", _WINDOWED | {"attn_logit_softcapping": 2.0}, {}),
+    # Gemma's heads are the widest in common use, and need smaller tiles on a consumer card.
+    "soft-caps": ("gemma2", _WINDOWED | {"attn_logit_softcapping": 2.0, "head_dim": 256}, {}),
     "sinks": (
         "gpt_oss",
         _WINDOWED | _EXPERTS,
@@ -41,17 +42,7 @@ _CUDA_PATHS = ("FlexAttention", "CUDA graphs")
 _KINDS = ({}, {"temperature": 0}, {"top_p": 0.9, "top_k": 50})
 
 
-class Check(NamedTuple):
-    name: str
-    passed: bool
-    detail: str
-
-    @classmethod
-    def within(cls, name, error, limit):
-        return cls(name, error <= limit, f"{error:.1e}, at most {limit:.1e}")
-
-
-def check_model(kind, dtype, size):
+def check_model(kind, size, dtype):
     """Returns the checks of one model against transformers' eager attention.
 
     In fp32 the results must match. In bf16, forkwise must be about as close to the fp32 result as transformers is.
@@ -65,7 +56,7 @@ def check_model(kind, dtype, size):
 
     def compare(name, found, expected, plain):
         limit = max(1e-4, 3 * relative_error(plain, expected))
-        return Check.within(name, relative_error(found.to(expected.device), expected), limit)
+        return Row.within(name, relative_error(found.to(expected.device), expected), limit)
 
     branches = _branches(size)
     scored = [np.arange(1, len(each)) for each in branches]
@@ -79,7 +70,7 @@ def check_model(kind, dtype, size):
         completions, preemptions = _sample(model, chat, requests, pages)
         found = torch.from_numpy(np.concatenate([each.logprobs for each in completions]))
         checks.append(compare(name, found, *(_rescored(each, requests, completions) for each in (exact, rounded))))
-    checks.append(Check("the small pool preempts", preemptions > 0, f"{preemptions} in all"))
+    checks.append(Row.check("the small pool preempts", preemptions > 0, f"{preemptions} in all"))
     return check_trials(model) + checks
 
 
@@ -89,14 +80,14 @@ def check_trials(model):
     A path that fails its trial is not used, so no other check would notice.
     """
     checks = [
-        Check(trial.path, False, trial.failure)
+        Row.check(trial.path, False, trial.failure)
         if trial.failure
-        else Check.within(trial.path, trial.error, trial.tolerance)
+        else Row.within(trial.path, trial.error, trial.tolerance)
         for trial in model.trials
     ]
     device, tried = model.device.type, {check.name for check in checks}
     wanted = (KERNELS[device][0], *(_CUDA_PATHS if device == "cuda" else ())) if device in KERNELS else ()
-    return checks + [Check(path, False, "it was not tried") for path in wanted if path not in tried]
+    return checks + [Row.check(path, False, "it was not tried") for path in wanted if path not in tried]
 
 
 def _save(family, shape, changes, folder):
@@ -104,7 +95,7 @@ def _save(family, shape, changes, folder):
     save_random_qwen3(shape, folder)  # For its tokenizer.
     special = {"bos_token_id": None, "eos_token_id": 0, "pad_token_id": None, "tie_word_embeddings": False}
     deviation = shape["hidden_size"] ** -0.5
-    config = transformers.AutoConfig.for_model(family, **shape, **changes, **special, initializer_range=deviation)
+    config = transformers.AutoConfig.for_model(family, **shape | changes, **special, initializer_range=deviation)
     torch.manual_seed(0)
     network = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     for name, weight in network.named_parameters():

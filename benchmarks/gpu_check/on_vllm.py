@@ -1,22 +1,19 @@
 """Starts vLLM servers on loopback: one to be timed, and one for each way of sending it weights through memory."""
 
 import contextlib
-import io
-import tempfile
-from pathlib import Path
-
-import trainers
+import re
 
 import forkwise
 from forkwise.samplers.vllm.process import ServerProcess
 from forkwise.samplers.vllm.requirements import ServerRequirements
 from forkwise.samplers.vllm.settings import VllmSettings
-from forkwise.trainer.folder import RunFolder
-from gpu_check.correctness import Check
+from gpu_check import training
+from gpu_check.report import Row
+from gpu_check.sizes import Workload
 
 TRANSFERS = {"CUDA IPC": (True, 1), "NCCL": ([1], 2)}
 """For each transport, the `vllm.start` that chooses it, and the GPUs that it needs."""
-_START_SECONDS = 300
+_START_SECONDS = 200
 
 
 @contextlib.contextmanager
@@ -33,22 +30,11 @@ def check_transfer(folder, command, start, transport):
     """Trains three steps on a server that the job starts. The job itself checks each delivery by digests."""
     server = {"start": start, "command": command, "timeout": _START_SECONDS, "max_staleness": int(start is not True)}
     server["args"] = "--enforce-eager --max-model-len=256 --gpu-memory-utilization=0.3"
-    with tempfile.TemporaryDirectory() as out, contextlib.redirect_stderr(io.StringIO()) as said:
-        forkwise.train(
-            model=folder,
-            data=trainers.as_chats(trainers.sums(6)),
-            reward=forkwise.trl_reward(trainers.has_an_even_sum),
-            steps=3,
-            problems_per_step=2,
-            sampling={"max_tokens": 4},
-            vllm=server,
-            out=out,
-        )
-        lines = RunFolder(Path(out)).metrics()
-    reports = [line for line in said.getvalue().splitlines() if line.startswith("Weights")]
-    seconds = f"the last delivery took {lines[-1]['seconds/weights']:.2f} s"
+    lines, said = training.train(training.job(folder, Workload(32, 4)) | {"steps": 3, "vllm": server})
+    used = f"Weights reach vLLM through {transport}."
+    reports = re.search(r"Weights .*?reach vLLM through .*?\.", said)[0]
     return [
-        Check("it is used", reports[-1] == f"Weights reach vLLM through {transport}.", " ".join(reports)),
-        Check("each step updates the weights", all(line["updates"] == 1 for line in lines), seconds),
-        Check.within("the server's gap in nats", max(line["logprob_gap"] for line in lines), 0.1),
+        Row.check(f"{transport} is used", used in said, reports),
+        Row("the last delivery took", f"{lines[-1]['seconds/weights']:.2f} s"),
+        *training.check_updates(lines),
     ]

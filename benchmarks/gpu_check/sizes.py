@@ -24,6 +24,16 @@ class Size(NamedTuple):
     generate_workload: Workload
     trl_workload: Workload
     """Smaller than `workload`, which would take many minutes with transformers' `generate`, TRL's sampler."""
+    long_response: int
+    """The length of the responses that train in segments."""
+    limited_workload: Workload
+    """For the run under a memory limit."""
+    real_workload: Workload
+    """For `--model`."""
+    target_rate: int | None = None
+    """The sampler's tokens per second on an H100."""
+    target_speedup: float | None = None
+    """Of a step of hdl over one of grpo."""
 
 
 def _shape(vocabulary, width, inner_width, layers, heads, head_size):
@@ -39,6 +49,7 @@ def _shape(vocabulary, width, inner_width, layers, heads, head_size):
 
 
 _TINY = _shape(512, 32, 64, layers=2, heads=4, head_size=16)
+_FEW = Workload(16, 8)
 SIZES = {
     "1.7b": Size(
         checked=_shape(5000, 256, 64, layers=2, heads=16, head_size=128),  # The same heads, and so the same kernels.
@@ -48,6 +59,11 @@ SIZES = {
         workload=Workload(128, 4096),
         generate_workload=Workload(128, 256),
         trl_workload=Workload(64, 256),
+        long_response=8192,
+        limited_workload=Workload(16, 2048),
+        real_workload=Workload(64, 512),
+        target_rate=8300,
+        target_speedup=1.3,
     ),
-    "tiny": Size(_TINY, 150, 6, _TINY, Workload(16, 32), Workload(16, 8), Workload(16, 8)),
+    "tiny": Size(_TINY, 150, 6, _TINY, Workload(16, 32), _FEW, _FEW, 320, _FEW, _FEW),
 }

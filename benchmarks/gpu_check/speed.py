@@ -1,29 +1,20 @@
 """Times samplers and training steps on a random model, whose responses nearly all run to their limit."""
 
 import contextlib
-import tempfile
 import time
-from pathlib import Path
 
 import numpy as np
 import sampling
 import trainers
 
-from forkwise import trl_reward
-from forkwise.methods.registry import load_config
-from forkwise.models.loading import describe, load_chat, load_model
+from forkwise.models.loading import load_chat, load_model
 from forkwise.models.settings import MemorySettings, ModelSettings, PromptSettings
 from forkwise.samplers.embedded.sampler import EmbeddedSampler
 from forkwise.signals.baselines import Random
 from forkwise.signals.hindsight import Hindsight
-from forkwise.trainer.assembly import assemble
-from forkwise.trainer.folder import RunFolder
-from forkwise.trainer.loop import Trainer
-from forkwise.trainer.resources import open_resources
 from gpu_check.correctness import check_trials
+from gpu_check.training import GROUP_SIZE, job, train
 
-_GROUP_SIZE = sampling.ROLLOUTS
-"""The `hdl` preset has the same group size."""
 PROMPT_TOKENS = 100
 
 
@@ -40,14 +31,14 @@ class HindsightAtRandom(Hindsight):
 
 
 def time_embedded(folder, workload):
-    """Returns tokens per second, the model's description and its trials' checks.
+    """Returns tokens per second, and the trials' checks.
 
     The time includes allocating the KV pool and capturing CUDA graphs.
     """
     settings = ModelSettings(name=folder)
     model, chat = load_model(settings), load_chat(settings, PromptSettings())
     with contextlib.closing(EmbeddedSampler(model, chat, MemorySettings())) as sampler:
-        return _rate(sampling.embedded(sampler), workload), describe(model), check_trials(model)
+        return _rate(sampling.embedded(sampler), workload), check_trials(model)
 
 
 def time_generate(folder, workload):
@@ -60,8 +51,8 @@ def time_vllm(url, workload):
 
 def _rate(sample, workload):
     def prompts(seed):
-        distinct = np.random.default_rng(seed).integers(2, 500, (workload.responses // _GROUP_SIZE, PROMPT_TOKENS))
-        return list(map(tuple, distinct.repeat(_GROUP_SIZE, axis=0).tolist()))
+        distinct = np.random.default_rng(seed).integers(2, 500, (workload.responses // GROUP_SIZE, PROMPT_TOKENS))
+        return list(map(tuple, distinct.repeat(GROUP_SIZE, axis=0).tolist()))
 
     sample(prompts(seed=0), 8)  # Warm-up.
     started = time.perf_counter()
@@ -69,31 +60,22 @@ def _rate(sample, workload):
 
 
 def time_step(folder, method, workload):
-    """Returns the metrics of a run's first step. The reward varies in nearly every group, so none is skipped."""
-    problems = workload.responses // _GROUP_SIZE
-    settings = {
-        "model": folder,
-        "method": method,
-        "data": trainers.as_chats(trainers.sums(problems)),
-        "reward": trl_reward(trainers.has_an_even_sum),
-        "problems_per_step": problems,
-        "sampling.max_tokens": workload.tokens,
-    }
-    reflection = min(Hindsight().max_tokens, workload.tokens // 8)
-    forking = {"rollout.signal": HindsightAtRandom(max_tokens=reflection)}
-    settings |= forking if method == "hdl" else {"rollout.group_size": _GROUP_SIZE}
-    with tempfile.TemporaryDirectory() as out, open_resources(load_config(None, settings)) as resources:
-        trainer = Trainer(assemble(resources, RunFolder(Path(out))))
-        trainer.step()
-    return trainer.run.history[-1]
+    """Returns the metrics of a run's first step, and what the run said."""
+    settings = job(folder, workload) | {"method": method, "steps": 1}
+    if method == "hdl":
+        settings["rollout.signal"] = HindsightAtRandom(max_tokens=min(Hindsight().max_tokens, workload.tokens // 8))
+    else:
+        settings["rollout.group_size"] = GROUP_SIZE
+    [line], said = train(settings)
+    return line, said
 
 
 def time_beside_trl(folder, workload):
     """Returns the duration of step 2 for forkwise's grpo and for TRL's. Each has the whole device while it runs."""
-    job = {"model": folder, "problems": workload.responses // _GROUP_SIZE, "rollouts": _GROUP_SIZE, "steps": 2}
+    job = {"model": folder, "problems": workload.responses // GROUP_SIZE, "rollouts": GROUP_SIZE, "steps": 2}
     flags = [f"--{name}={value}" for name, value in (job | {"new-tokens": workload.tokens, "reward": "even"}).items()]
     seconds = []
-    for name in ("grpo", f"trl-{_GROUP_SIZE}"):
+    for name in ("grpo", f"trl-{GROUP_SIZE}"):
         with contextlib.closing(trainers.TrainerProcess(name, trainers.job_parser("").parse_args(flags))) as trainer:
             trainer.step()
             seconds.append(trainer.step()["seconds"])

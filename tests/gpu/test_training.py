@@ -1,6 +1,7 @@
 """Whole jobs on a real GPU."""
 
 import copy
+import importlib.util
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from forkwise.models.settings import MemorySettings, ModelSettings
 from forkwise.samplers.base import SamplingSettings
 from forkwise.trainer.folder import RunFolder
 from tests import command, plain
+from tests.needs import missing
 from tests.test_on_a_device import METHODS, STORED, assembled
 
 VARIANTS = {
@@ -35,6 +37,8 @@ def steps_of(result):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_job_trains_with_every_fast_path(variant, job, capsys):
+    if "-bit" in variant and not importlib.util.find_spec("bitsandbytes"):
+        missing("needs bitsandbytes, which `make wheels` leaves out by default")
     lines = steps_of(forkwise.train(**job | VARIANTS[variant]))
     said = " ".join(capsys.readouterr().err.split())
     assert all(path in said for path in ("FlexAttention", "Triton paged attention", "CUDA graphs"))
