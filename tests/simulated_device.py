@@ -94,6 +94,9 @@ class _Module(backend_registration._DummyBackendModule):
     def mem_get_info(self, device=None):
         return memory.capacity - memory.live, memory.capacity
 
+    def memory_reserved(self, device=None):
+        return memory.live
+
     def empty_cache(self):
         """Nothing is cached."""
 

@@ -5,6 +5,7 @@ The functions that are not tests run in the simulator's process.
 
 import contextlib
 import functools
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -21,11 +22,14 @@ from forkwise.samplers.base import GenerationRequest, SamplingSettings
 from forkwise.samplers.embedded.engine import Limits
 from forkwise.samplers.embedded.kv_pool import KVPool
 from forkwise.samplers.embedded.paged_engine import PagedEngine
+from forkwise.samplers.embedded.pool_size import PoolPlan
 from forkwise.trainer.assembly import assemble
 from forkwise.trainer.folder import RunFolder
 from forkwise.trainer.loop import Trainer
+from forkwise.trainer.planning import plan_run
 from forkwise.trainer.resources import open_resources
-from tests import command, plain, without_gpu
+from forkwise.trainer.sources import OnlineSource
+from tests import command, plain, quick, without_gpu
 from tests.scripted import every_other
 
 STORED = Path(__file__).parent / "release" / "stored"
@@ -86,9 +90,10 @@ def job(tmp_path):
 
 
 @contextlib.contextmanager
-def assembled(job):
-    with open_resources(load_config(None, job), needs_train=True) as resources:
-        yield Trainer(assemble(resources, RunFolder(Path(job["out"]))))
+def assembled(job, plans=False):
+    folder = RunFolder(Path(job["out"]))
+    with open_resources(load_config(None, job), folder if plans else None, needs_train=True) as resources:
+        yield Trainer(assemble(resources, folder))
 
 
 def counted_step(job):
@@ -203,11 +208,61 @@ def test_running_out_of_memory_while_sampling_names_the_setting(simulate, job):
         simulate(step_with_free_memory, job | {"memory.cache_gb": 0.1}, 16 * MIB)
 
 
-def test_running_out_of_memory_while_training_names_a_setting_that_helps(simulate, job):
-    job |= {"method": "sft", "problems_per_step": 10}
-    with pytest.raises(UserError, match=r"out of memory while training.*memory\.tokens"):
-        simulate(step_with_free_memory, job, MIB // 2)
-    assert simulate(step_with_free_memory, job | {"memory.tokens": 48}, MIB // 2)["updates"] == 1
+def trained_with(job, free, free_after_a_step=None):
+    """Returns a run's weights, its metrics, its stored config and the most memory that it held."""
+    from tests import simulated_device
+
+    memory = simulated_device.memory
+
+    def take_memory_away():
+        memory.capacity = min(memory.capacity, memory.live + (free_after_a_step or memory.capacity))
+
+    with simulated_device.free_memory(free):
+        before, memory.peak = memory.live, 0
+        folder = RunFolder(forkwise.train(**job, callbacks=[quick.AfterAStep(take_memory_away)]).folder)
+    return command.weights(folder.path / "model"), folder.metrics(), folder.stored_config(), memory.peak - before
+
+
+def test_a_run_that_loses_memory_midway_ends_with_the_weights_of_one_that_had_plenty(simulate, job, tmp_path):
+    job |= {"method": "sft", "problems_per_step": 10, "steps": 3, "loss.kl": 0.1}
+    plenty, *_ = simulate(trained_with, job, 64 * MIB)
+    short, lines, stored, _ = simulate(trained_with, job | {"out": tmp_path / "short"}, 64 * MIB, MIB // 4)
+    assert [bool(line.get("out_of_memory_retries")) for line in lines[:2]] == [False, True]
+    start = command.weights(STORED / "base")
+    assert (
+        plain.relative_error(*({name: each[name] - start[name] for name in start} for each in (short, plenty))) < 1e-3
+    )
+    assert not stored.get("memory")
+
+
+def test_a_run_stays_within_its_limit_and_offloading_changes_nothing(simulate, job, tmp_path):
+    job |= GRPO | {"model.dtype": "bfloat16", "repeatable": True, "steps": 2, "memory.tokens": 64}
+    job |= {"checkpoint.every": 1, "eval_data": str(STORED / "test.jsonl"), "eval.limit": 2}
+    plenty, *_, unlimited = simulate(trained_with, job, 64 * MIB)
+    job |= {"memory.device_gb": 0.002, "out": tmp_path / "limited"}
+    assert not simulate(dry_run, None, job).memory.plan.offloads
+    limited, *_, peak = simulate(trained_with, job, 64 * MIB)
+    assert peak <= 2e6 < unlimited and plain.relative_error(limited, plenty) == 0
+    offloaded, moves = simulate(trained_offloading, job | {"out": tmp_path / "offloaded"})
+    assert plain.relative_error(offloaded, plenty) == 0 and moves == ["cpu", "cpu"]
+
+
+def trained_offloading(job):
+    """Returns a run's weights, and where the optimiser's state was during each step's rollouts."""
+    places = []
+
+    def batch(source, *arguments, sample=OnlineSource.batch):
+        states = trainer._state()["policy"]["parameters"].values()
+        places.extend({each.device.type for state in states for each in state.values() if each.ndim})
+        return sample(source, *arguments)
+
+    def offloading(*arguments):
+        return replace(plan_run(*arguments), pool=PoolPlan(), offloads=True)
+
+    planning = mock.patch("forkwise.trainer.resources.plan_run", offloading)
+    with planning, mock.patch.object(OnlineSource, "batch", batch), assembled(job, plans=True) as trainer:
+        trainer.train()
+    return command.weights(Path(job["out"], "model")), places
 
 
 def estimate_and_peak(job):
@@ -216,13 +271,13 @@ def estimate_and_peak(job):
     with simulated_device.free_memory(64 * MIB):
         memory = simulated_device.memory
         estimate, before, memory.peak = dry_run(None, job).memory, memory.live, 0
-        with assembled(job) as trainer:
+        with assembled(job, plans=True) as trainer:
             trainer.step()
     return estimate, memory.peak - before
 
 
 def test_the_dry_run_estimates_the_peak(simulate, job):
-    job |= GRPO | {"rollout.group_size": 16, "sampling.max_tokens": 4, "memory.cache_gb": 0.001}
+    job |= GRPO | {"rollout.group_size": 16, "memory.tokens": 64, "memory.cache_gb": 0.0002}
     estimate, peak = simulate(estimate_and_peak, job)
     assert estimate.fits
     assert estimate.peak == pytest.approx(peak, rel=0.25)

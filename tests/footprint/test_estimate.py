@@ -33,9 +33,9 @@ def job_with(tmp_path_factory):
     shape = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 2, "num_key_value_heads": 8}
     transformers.Qwen3Config(**shape).save_pretrained(folder)
 
-    def job(settings=None, ranks=1, kind="cuda", available=None, **changes):
+    def job(settings=None, ranks=1, kind="cuda", available=None, prompts=8, **changes):
         config = load_config(None, {"model": folder} | (settings or {}))
-        groups = [GroupShape(prompt=100, response=4000, size=8)] * 8
+        groups = [GroupShape(prompt=100, response=4000, size=8)] * prompts
         training = Training(groups, config.loss, config.optim)
         workload = Workload(config.model, 32768, {"step": groups}, training=training, **changes)
         return Job({MAIN_POLICY: workload}, config.memory, Device(kind, kind, torch.bfloat16, 0, available), ranks)
@@ -47,7 +47,7 @@ def test_full_fine_tuning_in_bf16_takes_18_bytes_for_each_parameter_and_kl_2_mor
     update = estimator.estimate(job_with({"loss.kl": 0.1})).phases["update"]
     held = {"weights": 2, "fp32 master weights": 4, "optimiser state": 8, "KL reference": 2}
     assert {part: update[part] / PARAMETERS for part in held} == held
-    assert 4 * PARAMETERS <= update["gradients"] <= 4 * PARAMETERS + 2 * 2 * EMBEDDINGS
+    assert update["gradients"] == 4 * PARAMETERS
 
 
 def test_ranks_divide_the_learners_state_but_not_the_samplers_weights(estimator, job_with):
@@ -66,10 +66,54 @@ def test_a_cpu_counts_the_touched_pages_and_an_accelerator_the_whole_pool(estima
 
 
 def test_a_cache_that_is_sized_from_free_memory_has_a_least_size_and_an_actual_one(estimator, job_with):
-    absent, present = (estimator.estimate(job_with(available=available)) for available in (None, 80 * GB))
+    absent, present = (estimator.estimate(job_with(available=available)) for available in (None, 37 * GB))
     assert absent.cache.least == absent.phases["sampling"]["KV cache"] == KV_PAGE * (65 + 2)
     assert (absent.cache.takes, absent.fits, present.fits) == (None, None, True)
-    assert present.cache.takes == pytest.approx(0.9 * (80 * GB - 14 * PARAMETERS) - 6 * 2**30, abs=KV_PAGE)
+    free = 37 * GB - 14 * PARAMETERS
+    assert present.cache.takes == pytest.approx(0.9 * free - present.plan.pool.working, abs=KV_PAGE)
+
+
+def chosen(estimate):
+    return estimate.plan.memory.tokens, estimate.plan.memory.gradient_checkpointing
+
+
+def test_less_memory_gives_smaller_micro_batches_and_then_checkpointing(estimator, job_with):
+    estimates = [estimator.estimate(job_with({"memory.device_gb": size})) for size in (80, 38, 20)]
+    assert [each.fits for each in estimates] == [True, True, False]
+    assert [chosen(each) for each in estimates] == [(16_384, False), (4096, False), (512, True)]
+    free = estimator.estimate(job_with({"memory.device_gb": 80}, available=38 * GB))
+    assert chosen(free) == chosen(estimates[1])
+
+
+def test_a_setting_is_never_overruled(estimator, job_with):
+    assert chosen(estimator.estimate(job_with({"memory.tokens": 16_384}, available=38 * GB))) == (16_384, True)
+    stored = job_with({"memory.gradient_checkpointing": False}, available=20 * GB)
+    assert chosen(estimator.estimate(stored)) == (512, False)
+
+
+def test_on_a_cpu_the_choice_depends_on_the_settings_alone(estimator, job_with):
+    for settings, expected in (({}, (2048, False)), ({"memory.device_gb": 1}, (64, True))):
+        jobs = (job_with(settings, kind="cpu", available=size * GB) for size in (1, 500))
+        assert {chosen(estimator.estimate(job)) for job in jobs} == {expected}
+
+
+def test_an_ample_pool_stays_and_a_short_one_gets_the_optimisers_room(estimator, job_with):
+    ample, short = (estimator.estimate(job_with(available=80 * GB, prompts=count)) for count in (8, 256))
+    assert (ample.plan.pool.stays, ample.plan.offloads) == (True, False)
+    assert ample.phases["update"]["KV cache"] >= 2 * ample.cache.full and ample.peak <= 80 * GB
+    assert (short.plan.pool.stays, short.plan.offloads) == (False, True)
+    assert "optimiser state" in short.phases["update"].keys() - short.phases["sampling"].keys()
+    assert short.cache.takes > 80 * GB - 14 * PARAMETERS
+
+
+def test_a_shared_server_takes_its_share_while_it_samples(estimator, job_with):
+    def estimate(host):
+        job = job_with({"memory.device_gb": 40}, on_servers=True)
+        return estimator.estimate(replace(job, server_share=0.5, device=replace(job.device, host=host)))
+
+    roomy, cramped = estimate(host=100 * GB), estimate(host=10 * GB)
+    assert roomy.phases["sampling"] == {"weights": 2 * PARAMETERS, "vLLM": 20 * GB}
+    assert roomy.fits and roomy.plan.offloads and not cramped.fits
 
 
 def test_a_cache_that_cannot_hold_one_sequence_is_refused_unless_servers_sample(estimator, job_with):
@@ -95,7 +139,7 @@ def test_merging_on_a_cpu_needs_a_second_copy(estimator, job_with):
     assert phases["export"]["merged weights"] >= phases["export"]["weights"] == 2 * PARAMETERS
 
 
-@pytest.mark.parametrize("gigabytes", [80, 38, 30, 16, 8, 1])
+@pytest.mark.parametrize("gigabytes", [80, 30, 8, 1])
 def test_advice_is_what_the_same_settings_give_and_none_of_it_is_needless(gigabytes, estimator, job_with):
     def estimate(advice):
         return estimator.estimate(

@@ -1,20 +1,23 @@
 """The sizes that come from a config alone, against those of the loaded model."""
 
-import random
+import math
 
+import numpy as np
 import pytest
 import torch
 
-from forkwise.footprint.activations import measure_activations
 from forkwise.footprint.model_size import ModelSize
-from forkwise.footprint.update import learner_state, micro_batches
+from forkwise.footprint.tracing import LiveTensors, OverLimit
+from forkwise.footprint.update import largest_micro_batch, learner_state, trace_micro_batch
 from forkwise.footprint.workload import GroupShape, Training
 from forkwise.learner.losses import Clipped
 from forkwise.learner.settings import OptimSettings
 from forkwise.learner.weights import Weights
-from forkwise.models.tree import PrefixTree, count_nodes, pack
-from forkwise.samplers.embedded.sampler import cache_bytes_per_token
-from tests import architectures, tiny
+from forkwise.models import tree_attention
+from forkwise.models.settings import ModelSettings
+from forkwise.samplers.embedded.pool_size import cache_bytes_per_token
+from forkwise.trajectories import Sample
+from tests import architectures, plain, tiny
 
 LORA = {"lora": True}
 MODELS = [
@@ -24,6 +27,8 @@ MODELS = [
     ("gemma4_text", {}),
     ("qwen3_5_text", {}),
     ("qwen3_moe", {"lora": {"experts": True}}),
+    ("gpt_oss", {}),
+    ("llama", LORA | {"quantize": "4bit"}),
     ("gemma3", {}),
     ("qwen3_vl", LORA),
 ]
@@ -34,35 +39,52 @@ def sized(folder, **changes):
     return ModelSize.of(settings, getattr(torch, settings.dtype))
 
 
-def saved_bytes(model, length):
-    """Returns the bytes that a real forward pass saves for the backward pass, besides the weights."""
-    storages = {}
+TRAINING = Training([GroupShape(prompt=20, response=240, size=2)], Clipped(), OptimSettings())
+BUDGET = 128
 
-    def note(tensor):
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
 
-    with torch.autograd.graph.saved_tensors_hooks(note, id):
-        model.hidden_states(PrefixTree([tuple(range(length))]))
-    weights = {each.untyped_storage().data_ptr() for each in model.parameters()}
-    return sum(storage.nbytes() for address, storage in storages.items() if address not in weights)
+def estimated(size, checkpointing=False, limit=math.inf):
+    shape = largest_micro_batch(size.skeleton, TRAINING, ranks=1, budget=BUDGET)
+    parts = trace_micro_batch(size.skeleton, shape, checkpointing, with_entropy=False, limit=limit)
+    return sum(parts.values()) + 4 * size.trained + size.dequantized_bytes
+
+
+def measured(model, checkpointing):
+    """Returns the most that the tensors of a real mini-batch hold at once."""
+    rng, [group] = np.random.default_rng(0), TRAINING.groups
+    prompt = plain.words(rng, group.prompt)
+    samples = [Sample(prompt, plain.words(rng, 240), *np.ones((3, 240))) for _ in range(group.size)]
+    learner = plain.learner(model, memory={"tokens": BUDGET, "gradient_checkpointing": checkpointing})
+    with LiveTensors() as tensors:
+        learner.accumulate(learner.plan(samples))
+    return tensors.peak
 
 
 @pytest.mark.parametrize(("family", "changes"), MODELS, ids=[family for family, _ in MODELS])
-def test_sizes_are_those_of_the_loaded_model(family, changes, random_model, caplog):
+def test_sizes_and_an_updates_peak_are_those_of_the_loaded_model(family, changes, random_model, monkeypatch):
+    monkeypatch.setattr(tree_attention, "_BLOCK_SIZE", 32)  # A block's scores would outweigh so small a model.
+    monkeypatch.setattr(tree_attention, "_MAX_CACHED_KEYS", 0)
     size, model = sized(random_model(family), **changes), architectures.load(random_model(family), **changes)
-    assert "rough guess" not in caplog.text
-    assert size.parameters == sum(each.numel() for each in model.parameters())
+    assert model.is_4bit or size.parameters == sum(each.numel() for each in model.parameters())
     assert size.trained == sum(each.numel() for each in model.parameters() if each.requires_grad)
     assert size.skeleton.shares_prefixes == model.shares_prefixes
     assert cache_bytes_per_token(size.skeleton) == cache_bytes_per_token(model)
-    traced = sum(each.at(256) for each in (*size.activations.layers, size.activations.outside))
-    assert traced == pytest.approx(saved_bytes(model, 256), rel=0.01 if model.shares_prefixes else 0.15)
+    checkpointing = family == "gemma4_text"
+    assert 0.95 < estimated(size, checkpointing) / measured(model, checkpointing) < 1.25
 
 
-def test_a_recurrent_model_has_a_state_as_well_as_keys_and_values(random_model):
-    cache = sized(random_model("qwen3_5_text")).activations.cache
-    assert cache.per_token == 2 * 2 * 16 * 4  # One attention layer's keys and values: 2 heads of 16, in fp32.
-    assert cache.fixed > 4 * 8 * 8 * 4  # The other layer's 4 matrices of 8 by 8, and its convolution's inputs.
+def test_a_trace_stops_at_its_limit(random_model):
+    size = sized(random_model())
+    with pytest.raises(OverLimit):
+        estimated(size, limit=estimated(size) / 2)
+
+
+def test_a_loaded_models_adapter_and_frozen_weights_count_as_they_are(random_model):
+    adapted, partly = architectures.load(random_model(), lora=True).network, architectures.original(random_model())
+    partly.model.layers[0].requires_grad_(False)
+    for loaded in (adapted, partly):
+        size = ModelSize.of(ModelSettings(**ModelSettings.table_for(loaded)), torch.float32)
+        assert size.trained == sum(each.numel() for each in loaded.parameters() if each.requires_grad)
 
 
 def test_a_stored_adapter_is_sized_without_its_weights(random_model, tmp_path):
@@ -88,26 +110,8 @@ def test_4bit_weights_and_8bit_moments_are_as_large_as_bitsandbytes_makes_them(t
     assert learner_state(size, Training([], Clipped(), optim), ranks=1)["optimiser state"] == moments
 
 
-def test_a_model_that_needs_values_gets_a_guess_and_a_warning(random_model, caplog):
+def test_a_model_that_needs_values_gets_one_warning(random_model, caplog):
     size = sized(random_model())
-    size.skeleton.decoder.norm.register_forward_hook(lambda _, inputs, output: output.sum().item())
-    guessed = measure_activations(size.skeleton)
-    assert "LlamaForCausalLM can't run without weights" in caplog.text
-    assert guessed.layers[0].per_token == pytest.approx(size.activations.layers[0].per_token, rel=0.5)
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_a_few_micro_batches_stand_for_all_of_a_step(seed):
-    rng = random.Random(seed)
-    group, budget = GroupShape(rng.randint(1, 200), rng.randint(1, 100), rng.randint(1, 12)), rng.randint(1, 400)
-    groups = [group] * rng.randint(1, 6)
-    sequences = [
-        (number,) * group.prompt + (member,) * group.response
-        for number in range(len(groups))
-        for member in range(group.size)
-    ]
-    whole = pack(sequences, budget, prompts=[group.prompt] * len(sequences))
-    few = micro_batches(groups, budget, shared=True)
-    largest = max(count_nodes([sequences[index] for index in each]) for each in whole)
-    assert largest - group.length <= max(each.length for each in few) <= largest
-    assert (len(few) > 1) == (len(whole) > 1)
+    size.skeleton.decoder.norm.register_forward_hook(lambda _, inputs, output: output.tolist())
+    assert [size.traced(lambda: estimated(size)) for _ in range(2)] == [None, None]
+    assert caplog.text.count("LlamaForCausalLM can't run without weights") == 1

@@ -3,13 +3,11 @@
 import json
 import shutil
 import tomllib
-from dataclasses import replace
 
 import pytest
 
 import forkwise
 from forkwise.errors import UserError
-from forkwise.footprint.device import find_device
 from forkwise.jobs.dry_run import dry_run
 from forkwise.trainer.lock import locked
 from tests import command, quick
@@ -60,12 +58,15 @@ def test_ranks_alone_is_refused(job, capsys):
     assert status == 2 and "torchrun" in error and not job["out"].exists()
 
 
-def test_a_job_that_does_not_fit_is_told_what_would_help(job, ask, monkeypatch):
-    small = replace(find_device("cpu"), type="cuda", baseline=0, available=8e6)
-    monkeypatch.setattr("forkwise.jobs.dry_run.find_device", lambda *_: small)
-    status, out, _ = ask(job | {"sampling.max_tokens": 1000})
-    assert status == 0 and "will probably not fit" in out
+def test_a_job_that_does_not_fit_is_refused_and_told_what_would_help(job, ask):
+    job |= {"sampling.max_tokens": 1000, "memory.device_gb": 0.51, "memory.tokens": 4096}
+    job["memory.gradient_checkpointing"] = False
+    status, out, _ = ask(job)
+    assert status == 0 and "will not fit" in out
     assert "--set memory." in out and " fits\n" in out
+    with pytest.raises(UserError, match=r"(?s)needs an estimated .* 510.0 MB are available.*--set memory\..* fits"):
+        forkwise.train(**job)
+    assert not (job["out"] / "config.toml").exists()
 
 
 def test_a_recipe_gives_its_settings(random_model, tmp_path):

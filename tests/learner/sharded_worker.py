@@ -4,6 +4,7 @@ It writes its results to the folder that it is given. At the end, rank 1 kills i
 """
 
 import contextlib
+import itertools
 import json
 import os
 import signal
@@ -23,7 +24,6 @@ from forkwise.jobs.outputs import claim
 from forkwise.learner.building import learner_for
 from forkwise.learner.learner import Learner
 from forkwise.learner.losses import Clipped
-from forkwise.learner.micro_batches import PADDING
 from forkwise.learner.settings import OptimSettings
 from forkwise.learner.sharded import ShardedLearner
 from forkwise.learner.weights import Weights
@@ -55,7 +55,7 @@ VLLM_CASES = {
 def learners(name, dtype="float32", recompute=False, **settings):
     """Returns a sharded and a single-process learner, and the model that each one's sampler would use."""
     models = [load_model(ModelSettings(name=name, dtype=dtype, **settings)) for _ in range(2)]
-    memory, optim = {"tokens": 24, "gradient_checkpointing": recompute}, {"lr": 3e-3, "mini_batches": 2}
+    memory, optim = {"tokens": 17, "gradient_checkpointing": recompute}, {"lr": 3e-3, "mini_batches": 2}
     settings = OptimSettings(**optim), MemorySettings(**memory), SamplingSettings(max_tokens=plain.LIMIT)
     single = Learner(Weights(models[1], settings[0]), LOSS, *settings)
     return (plain.learner(models[0], LOSS, memory=memory, **optim), single), models
@@ -74,13 +74,13 @@ def weights(model):
 def gradient_case(name, groups, **options):
     (sharded, single), (sampling, _) = learners(name, **options)
     for learner in (single, sharded):
-        learner.accumulate(micro_batches := learner.plan(plain.flat(share(learner, groups))))
+        learner.accumulate(batch := learner.plan(plain.flat(share(learner, groups))))
     found = {name: each.full_tensor() for name, each in sharded.weights.gradients().items()}
     own = [each for each in sharded.weights.model.parameters() if each.requires_grad]
     frozen = [each.data_ptr() for each in sharded.weights.model.parameters() if not each.requires_grad]
     return {
         "error": plain.relative_error(found, single.weights.gradients()),
-        "micro_batches": distributed.all_gather(sum(each is not PADDING for each in micro_batches)),
+        "micro_batches": distributed.all_gather(len(Learner._micro_batches(sharded, batch))),
         "held": sum(each.to_local().numel() for each in own) / sum(each.numel() for each in own),
         "frozen_copies": len(set(frozen) - {each.data_ptr() for each in sampling.parameters()}),
     }
@@ -107,6 +107,24 @@ def overflow_case(name):
     with metrics.collect() as tally:
         sharded.update(share(sharded, [GROUPS[0], [], corrupted]), 1, 1)
     return {"moved": plain.relative_error(weights(model), start), "log": tally.summary()}
+
+
+def out_of_memory_case(name, failing_call, backward):
+    """One rank runs out of memory in the middle of a pass. Early calls are the KL reference's."""
+    (sharded, single), _ = learners(name)
+    calls = itertools.count(1)
+
+    def fail(*_):
+        if distributed.rank() == 1 and next(calls) == failing_call:
+            raise torch.OutOfMemoryError("Tried to allocate too much.")
+
+    mlp = sharded.weights.model.layers[0].mlp
+    mlp.register_full_backward_hook(fail) if backward else mlp.register_forward_hook(fail)
+    with metrics.collect() as tally:
+        for learner in (single, sharded):
+            learner.accumulate(learner.plan(plain.flat(share(learner, GROUPS))))
+    found = {name: each.full_tensor() for name, each in sharded.weights.gradients().items()}
+    return {"error": plain.relative_error(found, single.weights.gradients()), "log": tally.summary()}
 
 
 def checkpoint_case(name, folder):
@@ -207,6 +225,9 @@ def main(folder):
             "full update": update_case(models["qwen3"]),
             "lora update": update_case(models["llama"], lora=True),
             "overflow": overflow_case(models["llama"]),
+            "short while scoring": out_of_memory_case(models["llama"], 2, backward=False),
+            "short in a forward pass": out_of_memory_case(models["llama"], 7, backward=False),
+            "short in a backward pass": out_of_memory_case(models["llama"], 2, backward=True),
             "user error": user_error_case(),
             "interrupted": [
                 interrupted_case(models["llama"], folder, mock.patch.object(owner, name, wrap(getattr(owner, name))))

@@ -6,8 +6,8 @@ import torch
 import transformers
 
 from forkwise import metrics
-from forkwise.learner.losses import Clipped, SequenceClipped
-from forkwise.learner.micro_batches import Totals, assign_to_ranks, trees_of, weigh
+from forkwise.learner.losses import Clipped, Likelihood, Loss, SequenceClipped
+from forkwise.learner.mini_batches import Totals, assign_to_ranks, trees_of, weigh
 from forkwise.learner.settings import OptimSettings
 from forkwise.models.loading import load_model
 from forkwise.models.settings import ModelSettings
@@ -15,7 +15,7 @@ from forkwise.models.tree import count_nodes
 from forkwise.samplers.base import GenerationRequest, SamplingSettings
 from forkwise.samplers.policy import Policy
 from forkwise.trajectories import Sample, Verdict
-from tests import plain
+from tests import plain, tiny
 
 GROUPS = plain.sample_groups()
 SAMPLES = plain.flat(GROUPS)
@@ -47,11 +47,97 @@ def changed(model, before):
     return {name for name, weight in snapshot(model).items() if not weight.equal(before[name])}
 
 
-@pytest.mark.parametrize("loss", [Clipped(), Clipped(average="constant"), SequenceClipped(average="response")])
-def test_the_token_budget_never_changes_the_gradient(loss, llama):
-    whole, split = (plain.learner(llama(), loss, memory={"tokens": tokens}) for tokens in (1000, 1))
-    assert (len(whole.plan(SAMPLES)), len(split.plan(SAMPLES))) == (1, len(SAMPLES))
+class WholeResponses(Loss):
+    """Each token's term has a gradient through all of its response, which no segment could compute alone."""
+
+    def terms(self, tokens):
+        sums = torch.zeros_like(tokens.logprobs).index_add(0, tokens.samples, tokens.logprobs)
+        return tokens.advantages * (sums[tokens.samples] / 50).exp()
+
+
+def passes(model):
+    """Returns a list that gets the tokens of each pass, and whether it has gradients."""
+    seen = []
+    embeddings = model.base.get_input_embeddings()
+    embeddings.register_forward_pre_hook(lambda _, inputs: seen.append((inputs[0].numel(), torch.is_grad_enabled())))
+    return seen
+
+
+@pytest.mark.parametrize("loss", [Clipped(average="constant"), SequenceClipped(average="response"), WholeResponses()])
+@pytest.mark.parametrize("tokens", [1, 7, 30])
+def test_the_token_budget_never_changes_the_gradient(loss, tokens, llama):
+    seen = passes(model := llama())
+    whole, split = (
+        plain.learner(llama(), loss, memory={"tokens": 1000}),
+        plain.learner(model, loss, memory={"tokens": tokens}),
+    )
     assert plain.relative_error(gradient(split, SAMPLES), gradient(whole, SAMPLES)) < 1e-5
+    nodes = count_nodes([each[:-1] for each in whole.plan(SAMPLES).sequences])
+    assert max(size for size, _ in seen) <= tokens
+    assert sum(size for size, trains in seen if not trains) < sum(size for size, trains in seen if trains) == nodes
+
+
+@pytest.mark.parametrize("checkpointing", [False, True], ids=["stored", "checkpointed"])
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_segments_give_the_gradient_of_separate_passes_in_every_family(family, checkpointing, tokenizer):
+    model, twin = plain.pair(family, tokenizer)
+    weights = [np.random.default_rng(index).normal(size=len(each) - 9) for index, each in enumerate(plain.forest())]
+    pairs = list(zip(plain.forest(), weights, strict=True))
+    samples = [Sample(each[:9], each[9:], own * np.nan, own, np.ones(len(own))) for each, own in pairs]
+    learner = plain.learner(model, Likelihood(), memory={"tokens": 13, "gradient_checkpointing": checkpointing})
+    total = sum(plain.logprobs(twin, each[:9], each[9:]) @ torch.tensor(own).float() for each, own in pairs)
+    expected = plain.gradients(twin, -total / sum(map(len, weights)))
+    assert plain.relative_error(gradient(learner, samples), expected) < 1e-4
+
+
+@pytest.mark.parametrize("lora", [False, {"targets": ["o_proj"]}, {"targets": ["v_proj"]}], ids=str)
+def test_whole_updates_in_segments_move_the_weights_and_log_the_same(lora, random_model):
+    loss, moves, logs = SequenceClipped(kl=0.1, entropy_target=9, importance_mode="sequence_truncate"), [], []
+    for tokens in (9, 1000):
+        model = load_model(ModelSettings(name=random_model(), dtype="float32", lora=lora))
+        learner = plain.learner(model, loss, memory={"tokens": tokens}, lr=1e-3, mini_batches=2)
+        before = snapshot(model)
+        logs.append([updated(learner, GROUPS, step) for step in (1, 2)][1])
+        moves.append({name: weight - before[name] for name, weight in snapshot(model).items()})
+    assert plain.relative_error(*moves) < 1e-3
+    assert logs[0] == pytest.approx(logs[1], rel=1e-2) and logs[0]["tokens_clipped"] and logs[0]["entropy_weight"]
+
+
+def failing(model, over):
+    """Has any backward pass run out of memory half way, if it has more than `over[0]` tokens."""
+
+    def check(gradient):
+        if gradient.shape[1] > over[0]:
+            raise torch.OutOfMemoryError("Tried to allocate too much.")
+
+    def watch(module, inputs, output):
+        if output.requires_grad:
+            output.register_hook(check)
+
+    model.layers[0].register_forward_hook(watch)
+    return model
+
+
+def test_a_mini_batch_that_runs_out_of_memory_is_repeated_in_smaller_pieces(llama, caplog):
+    learner = plain.learner(failing(llama(), [20]), memory={"tokens": 64})
+    with metrics.collect() as tally:
+        found = gradient(learner, SAMPLES)
+    assert plain.relative_error(found, gradient(plain.learner(llama()), SAMPLES)) < 1e-5
+    assert tally.summary() == {"out_of_memory_retries": 3} and "up to 16 tokens, with gradient" in caplog.text
+    with pytest.raises(torch.OutOfMemoryError):
+        gradient(plain.learner(failing(llama(), [0])), SAMPLES)
+
+
+def test_micro_batches_grow_again_once_memory_is_no_longer_short(llama, monkeypatch):
+    monkeypatch.setattr("forkwise.learner.budget._STEPS_BEFORE_GROWING", 2)
+    seen = passes(model := failing(llama(), over := [32]))
+    learner, largest = plain.learner(model, memory={"tokens": 64, "gradient_checkpointing": True}), []
+    for step in range(1, 4):
+        updated(learner, GROUPS, step)
+        largest.append(max(seen)[0])
+        seen.clear()
+        over[0] = 1000
+    assert largest[1] <= 32 < largest[2]
 
 
 @pytest.mark.parametrize("average", ["token", "response", "constant"])
@@ -59,7 +145,7 @@ def test_samples_with_no_advantage_count_but_run_only_for_a_kl_term(average, lla
     samples = [replace(each, advantages=each.advantages * (index % 2)) for index, each in enumerate(SAMPLES)]
     # At the initial weights, the KL term has no gradient of its own.
     skipping, running = (plain.learner(llama(), Clipped(average=average, kl=kl)) for kl in (0, 0.1))
-    assert [len(learner.plan(samples)[0].sequences) for learner in (skipping, running)] == [4, 9]
+    assert [len(learner.plan(samples).sequences) for learner in (skipping, running)] == [4, 9]
     assert plain.relative_error(gradient(skipping, samples), gradient(running, samples)) < 1e-5
 
 
@@ -189,22 +275,6 @@ def test_whole_trees_are_balanced_across_ranks(seed):
     loads = np.bincount(assign_to_ranks(sizes, 3), sizes)
     largest = max(count_nodes([each.prompt_tokens + each.tokens for each in group]) for group in groups)
     assert max(loads) <= max(largest, 4 / 3 * sum(loads) / 3)
-
-
-@pytest.mark.parametrize(
-    ("prompt", "budget", "sizes"),
-    [(20, 60, [4, 4]), (50, 60, [5, 3]), (60, 60, [6, 2]), (200, 80, [8]), (200, 30, [3, 3, 2])],
-)
-def test_a_long_prompt_is_not_computed_again_for_each_response(prompt, budget, sizes, llama):
-    rng = np.random.default_rng(0)
-    prompts = [(first, *plain.words(rng, prompt - 1)) for first in (2, 3)]
-    responses = [(first, *plain.words(rng, 9)) for first in range(2, 10)]
-    samples = [Sample(each, tokens, *np.ones((3, 10))) for each in prompts for tokens in responses]
-    model, seen = llama(), []
-    model.base.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].numel()))
-    found = gradient(plain.learner(model, memory={"tokens": budget}), samples)
-    assert seen == 2 * [prompt + 9 * count for count in sizes]  # A response's last token is not an input.
-    assert plain.relative_error(found, gradient(plain.learner(llama(), memory={"tokens": 9999}), samples)) < 1e-5
 
 
 @pytest.mark.parametrize(("count_masked", "responses"), [(False, 2), (True, 3)])

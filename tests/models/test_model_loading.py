@@ -22,7 +22,7 @@ def adapted(model):
 @pytest.mark.parametrize("family", ["qwen3", "gemma4_text"])
 def test_an_export_loads_in_plain_transformers(family, random_model, tokenizer, tmp_path):
     model = nudged(load(random_model(family)))
-    model.checkpoint_gradients()
+    model.checkpoints_gradients = True
     export(model, plain.chat(tokenizer), tmp_path)
     assert "forkwise" not in (tmp_path / "config.json").read_text()
     torch.testing.assert_close(plain_scores(transformers.AutoModelForCausalLM.from_pretrained(tmp_path)), scores(model))
@@ -61,7 +61,7 @@ def test_two_adapters_share_one_base_which_a_merged_export_leaves_alone(family, 
     assert all((weight.data_ptr() in held) != weight.requires_grad for weight in second.parameters())
 
     before = scores(first), scores(second)
-    first.checkpoint_gradients()
+    first.checkpoints_gradients = True
     export(first, plain.chat(tokenizer), tmp_path, merge_adapter=True)
     assert scores(first).equal(before[0])
     assert scores(second).equal(before[1])

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from forkwise.models import tree_attention
-from forkwise.models.tree import PrefixTree, count_nodes, pack
+from forkwise.models.tree import PrefixTree, count_nodes
 
 SEQUENCES = st.lists(st.lists(st.integers(0, 2), max_size=9).map(tuple), min_size=1, max_size=8)
 QUICK = settings(max_examples=60, derandomize=True, deadline=None, database=None)
@@ -29,19 +29,6 @@ def test_each_distinct_prefix_is_one_node_and_subtrees_are_ranges(sequences):
     for key, above in prefixes.items():
         for query, below in prefixes.items():
             assert (key <= query < tree.ends[key]) == (below[: len(above)] == above)
-
-
-@QUICK
-@given(SEQUENCES, st.integers(1, 20), st.booleans())
-def test_packed_batches_hold_every_sequence_once_within_the_budget(sequences, budget, shared):
-    batches = pack(sequences, budget, shared=shared)
-    assert sorted(index for each in batches for index in each) == list(range(len(sequences)))
-    for indices in batches:
-        part = [sequences[index] for index in indices]
-        cost = len(PrefixTree(part)) if shared else len(part) * max(map(len, part))
-        assert cost <= budget or len(part) == 1
-    if shared and len(PrefixTree(sequences)) <= budget:
-        assert len(batches) == 1
 
 
 @QUICK

@@ -90,7 +90,7 @@ def test_flex_attention_gives_the_logprobs_and_gradients_of_separate_passes(fami
     model, twin = plain.pair(family, tokenizer)
     model.tree_attention = FlexTreeAttention
     if recompute:
-        model.checkpoint_gradients()
+        model.checkpoints_gradients = True
     plain.assert_matches_plain_passes(model, twin)
     assert unfused_flex.frame_count
 

@@ -18,7 +18,7 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(tree_attention, "_BLOCK_SIZE", 16)
     monkeypatch.setattr(tree_attention, "_FUSED_BLOCK_SIZE", 5)
     monkeypatch.setattr(tree_attention, "_MAX_CACHED_KEYS", 20)
-    monkeypatch.setitem(language_model._LOGITS_PER_CHUNK, "cpu", 300 * 25)
+    monkeypatch.setattr(language_model, "_SCORED_LOGIT_BYTES", 4 * 300 * 25)
 
 
 @pytest.mark.parametrize("recompute", [False, True], ids=["stored", "checkpointed"])
@@ -27,7 +27,7 @@ def test_logprobs_and_gradients_are_those_of_separate_passes(family, recompute, 
     model, twin = plain.pair(family, tokenizer)
     assert model.shares_prefixes == (family != "qwen3_5_text")
     if recompute:
-        model.checkpoint_gradients()
+        model.checkpoints_gradients = True
     plain.assert_matches_plain_passes(model, twin)
 
 
@@ -99,7 +99,7 @@ def saved_for_backward(model, length):
 def test_checkpointing_keeps_far_less_for_the_backward_pass(tokenizer):
     model, _ = plain.pair("llama", tokenizer)
     stored = saved_for_backward(model, 100)
-    model.checkpoint_gradients()
+    model.checkpoints_gradients = True
     assert saved_for_backward(model, 100) < stored / 5
 
 
@@ -118,3 +118,11 @@ def test_no_tensor_grows_with_the_square_of_a_branch(family, tokenizer):
         model([plain.words(np.random.default_rng(0), 512)], [np.array([511])])[0].backward()
     assert largest.size <= 512 * (256 if family == "gpt_oss" else 64)  # The width of the MLP.
     assert saved_for_backward(model, 512) < 4.1 * saved_for_backward(model, 128)
+
+
+def test_only_one_chunk_of_logits_is_kept_for_the_backward_pass(tokenizer):
+    model, shapes = plain.pair("llama", tokenizer)[0], []
+    with torch.autograd.graph.saved_tensors_hooks(lambda kept: shapes.append(kept.shape), lambda _: None):
+        model([plain.words(np.random.default_rng(0), 200)], [np.arange(1, 200)])
+    logits = [shape for shape in shapes if shape[-1:] == (len(tokenizer),) and shape[0] != model.config.hidden_size]
+    assert len(logits) == 1 and logits[0].numel() <= 300 * 25

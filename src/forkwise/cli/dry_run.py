@@ -1,13 +1,14 @@
 """What `forkwise train --dry-run` prints."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
 from typing import Any
 
 import tomli_w
+from pydantic_core import to_jsonable_python
 
 from forkwise import distributed
 from forkwise.cli import common
+from forkwise.footprint.advice import describe_advice, size_text
 from forkwise.footprint.estimate import Estimate
 from forkwise.jobs.dry_run import DryRun, dry_run
 from forkwise.trajectories import MAIN_POLICY
@@ -21,7 +22,7 @@ def show_dry_run(
     with common.stdout_to_stderr():
         run = dry_run(recipe, settings, resume=resume, ranks=ranks)
     if as_json:
-        return common.show_json(asdict(run))
+        return common.show_json(to_jsonable_python(run))
     # The settings come first, so that the summary is what stays on the screen.
     return common.show(
         "\n".join([tomli_w.dumps(run.settings), *_summary(run), *_table(run.memory), "", *_verdict(run)])
@@ -36,12 +37,13 @@ def _summary(run: DryRun) -> Iterator[str]:
     yield f"device   {run.device}" + (f", {run.ranks} ranks" if run.ranks > 1 else "")
     yield f"data     {run.problems:,} problems. The longest sequence may have {run.longest_sequence:,} tokens."
     yield f"run      {run.folder}: up to {run.steps:,} steps{resumed}"
+    yield f"memory   {run.choices}"
     yield ""
     yield f"Estimated memory{' of each rank' if run.ranks > 1 else ''}, if every response runs to its limit:"
 
 
 def _table(memory: Estimate) -> Iterator[str]:
-    unit, name = _unit(memory.peak)
+    unit, name = (1e9, "GB") if memory.peak >= 1e9 else (1e6, "MB")
     columns = [parts | {"total": sum(parts.values())} for parts in memory.phases.values()]
     rows = [*dict.fromkeys(part for parts in memory.phases.values() for part in parts), "total"]
     width = max(map(len, rows))
@@ -53,32 +55,20 @@ def _table(memory: Estimate) -> Iterator[str]:
 
 def _verdict(run: DryRun) -> Iterator[str]:
     memory = run.memory
-    if cache := memory.cache:
-        taken = "" if cache.takes is None else f", which is {_size(cache.takes)} here"
+    if (cache := memory.cache) and not memory.plan.pool.stays:
+        taken = "" if cache.takes is None else f", which is {size_text(cache.takes)} here"
         yield (
             f"The KV cache takes most of what is free{taken}. The table has the least that it needs. "
-            f"With under {_size(cache.full)}, some responses may wait for others."
+            f"With under {size_text(cache.full)}, some responses may wait for others."
         )
     if run.vllm_command:
-        yield f"The vLLM servers are neither counted nor contacted. Each needs these flags:\n  {run.vllm_command}"
-    peak = f"The estimated peak is {_size(memory.peak)}"
+        yield f"The vLLM servers are not contacted. Each needs these flags:\n  {run.vllm_command}"
+    peak = f"The estimated peak is {size_text(memory.peak)}"
     if memory.available is None:
-        yield f"{peak}."
+        yield f"{peak}, with the slowest settings. To see those for your card, set memory.device_gb to its size."
     else:
-        outcome = "should fit" if memory.fits else "will probably not fit"
-        yield f"{peak}, and {_size(memory.available)} are available: the job {outcome}."
-    if run.advice:
-        yield "These settings would help. Each peak includes those above it:"
-        yield from (f"  --set {each.setting:36}{_size(each.peak):>11}{'  fits' * each.fits}" for each in run.advice)
-    if memory.fits is False and not any(each.fits for each in run.advice):
-        yield "To fit, it needs shorter sequences, a smaller model, or more GPUs under torchrun."
+        outcome = "should fit" if memory.fits else "will not fit, and would be refused"
+        yield f"{peak}, and {size_text(memory.available)} are available: the job {outcome}."
+    if memory.fits is False:
+        yield from describe_advice(run.advice)
     yield "The checks passed. Nothing was trained or written."
-
-
-def _unit(size: int) -> tuple[float, str]:
-    return (1e9, "GB") if size >= 1e9 else (1e6, "MB")
-
-
-def _size(size: int) -> str:
-    unit, name = _unit(size)
-    return f"{size / unit:,.1f} {name}"

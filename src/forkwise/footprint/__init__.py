@@ -1,1 +1,1 @@
-"""Estimates the memory that a job needs, from its settings and its models' configs. Sizes are in bytes."""
+"""Estimates the memory that a job needs, and fits the job to its device. Sizes are in bytes."""

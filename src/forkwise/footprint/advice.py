@@ -1,7 +1,7 @@
 """Finds settings that make a job fit its device, by estimating it again with each."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +12,8 @@ from forkwise.trajectories import MAIN_POLICY
 
 _LEAST_SAVING = 0.02
 """A setting is worth naming if it saves this fraction of the peak, in a phase that doesn't fit."""
-_FEWEST_TOKENS = 256
+_FEWEST_TOKENS = 512
+_USABLE_HOST_SHARE = 0.8
 
 Change = Callable[[Job], Job]
 
@@ -51,6 +52,20 @@ def advise(estimator: Estimator, job: Job) -> list[Advice]:
     return [Advice(setting, found.peak, bool(found.fits)) for setting, found in steps.items() if found]
 
 
+def describe_advice(advice: Sequence[Advice]) -> Iterator[str]:
+    """Yields the lines to show for a job that doesn't fit."""
+    if advice:
+        yield "These settings would help. Each peak includes those above it:"
+    for each in advice:
+        yield f"  --set {each.setting:36}{size_text(each.peak):>11}" + ("  fits" if each.fits else "")
+    if not any(each.fits for each in advice):
+        yield "To fit, it needs a lower sampling.max_tokens, a smaller model, or more GPUs under torchrun."
+
+
+def size_text(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
+
+
 def _is_better(estimate: Estimate, other: Estimate) -> bool:
     if other.fits:
         return False
@@ -63,12 +78,18 @@ def _excess(estimate: Estimate) -> float:
 
 def _options(job: Job) -> Iterator[Mapping[str, Change]]:
     """Yields the values to try for each setting, mildest first."""
-    main, memory, tokens = job.workloads[MAIN_POLICY], job.memory, job.memory.tokens_on(job.device.type)
-    yield {"memory.gradient_checkpointing=true": _memory(gradient_checkpointing=True)}
-    halves = (tokens >> shift for shift in range(1, tokens.bit_length()))
-    yield {f"memory.tokens={each}": _memory(tokens=each) for each in halves if each >= _FEWEST_TOKENS}
-    sizes = (2.0**power for power in range(6, -5, -1))
-    yield {f"memory.cache_gb={gb:g}": _memory(cache_gb=gb) for gb in sizes if gb < (memory.cache_gb or 128)}
+    main, memory = job.workloads[MAIN_POLICY], job.memory
+    if job.device.type == "cpu" and not memory.device_gb and job.available:  # It then chooses the other three.
+        gigabytes = float(f"{_USABLE_HOST_SHARE * job.available / 1e9:.2g}")
+        yield {f"memory.device_gb={gigabytes:g}": _memory(device_gb=gigabytes)}
+    if memory.gradient_checkpointing is False:
+        yield {"memory.gradient_checkpointing=true": _memory(gradient_checkpointing=True)}
+    if memory.tokens:
+        halves = (memory.tokens >> shift for shift in range(1, memory.tokens.bit_length()))
+        yield {f"memory.tokens={each}": _memory(tokens=each) for each in halves if each >= _FEWEST_TOKENS}
+    if memory.cache_gb:
+        sizes = (2.0**power for power in range(6, -5, -1))
+        yield {f"memory.cache_gb={gb:g}": _memory(cache_gb=gb) for gb in sizes if gb < memory.cache_gb}
     yield {"optim.adam_8bit=true": _8bit_adam}
     if job.device.native_dtype.itemsize == 2:
         yield {"model.dtype=bfloat16": _model(dtype="bfloat16")}

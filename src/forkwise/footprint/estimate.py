@@ -1,6 +1,8 @@
-"""Adds up the memory of a job's models on one rank, for each phase of a step."""
+"""Chooses the settings that fit a job to its device, and adds up one rank's memory in each phase of a step."""
 
-from collections.abc import Iterable, Mapping
+import contextlib
+import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -8,11 +10,22 @@ import torch
 from forkwise.footprint.device import Device
 from forkwise.footprint.model_size import ModelSize
 from forkwise.footprint.sampling import SamplerSize
-from forkwise.footprint.update import learner_state, update_memory
+from forkwise.footprint.tracing import OverLimit
+from forkwise.footprint.update import largest_micro_batch, learner_state, sharding_memory, trace_micro_batch
 from forkwise.footprint.workload import Parts, Workload, largest
 from forkwise.learner.building import check_device, check_trainable
 from forkwise.models.settings import MemorySettings, ModelSettings
+from forkwise.samplers.embedded.pool_size import PoolPlan
 from forkwise.trajectories import MAIN_POLICY
+
+_MOST_TOKENS = 16_384
+_FRAGMENTATION = 0.15
+"""An allowance for what CUDA's allocator can't reuse, as a share of the activations. It is assumed, not measured."""
+_SLEEPING_SERVER = 2e9
+"""An allowance for the context and the graphs that vLLM keeps while it sleeps. It is assumed too."""
+_KEPT_POOL_SHARE = 0.8
+"""How much a pool that stays allocated may take of what an update leaves free."""
+_OFFLOADED = ("fp32 master weights", "optimiser state")
 
 
 @dataclass(frozen=True)
@@ -24,36 +37,58 @@ class Job:
     ranks: int = 1
     besides: Parts = field(default_factory=dict)
     """What else stays on the device, such as a reward model."""
+    server_share: float = 0
+    """The share of the device that vLLM takes while it samples."""
+
+    @property
+    def available(self) -> float | None:
+        limit, available = self.memory.device_bytes, self.device.available
+        if limit and self.device.type == "cpu":  # Then the choice depends on the settings alone.
+            return limit
+        return min((each for each in (limit, available) if each is not None), default=None)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a job uses its device."""
+
+    memory: MemorySettings
+    """The job's settings, with the micro-batch and checkpointing as chosen."""
+    pool: PoolPlan = field(default_factory=PoolPlan)
+    offloads: bool = False
+    """Whether the optimiser's state waits on the host during sampling."""
 
 
 @dataclass(frozen=True)
 class ElasticCache:
-    """A KV cache that is sized from an accelerator's free memory."""
+    """A KV cache that is sized from the memory that is left."""
 
     least: int
-    """What holds the longest sequence. The estimate counts this."""
+    """What holds the longest sequence. On an accelerator, the sampling phase counts this."""
     full: int
     """What holds all of a rollout's responses at once."""
     takes: int | None
-    """What it will take of the memory that is free now. None if the device is not on this machine."""
+    """None if the device's size is unknown."""
 
 
 @dataclass(frozen=True)
 class Estimate:
+    plan: Plan
     phases: dict[str, dict[str, int]]
     """Each phase's bytes, by what they hold."""
     peak: int
     cache: ElasticCache | None
     available: int | None
     fits: bool | None
-    """None if the device is not on this machine."""
+    """None if the device's size is unknown."""
 
 
 class Estimator:
-    """Estimates jobs. It traces each model once, so variants of a job cost little."""
+    """Estimates jobs. It remembers each trace, so variants of a job cost little."""
 
     def __init__(self) -> None:
         self._sizes: dict[tuple[str, torch.dtype], ModelSize] = {}
+        self._traces: dict[tuple[object, ...], Parts] = {}
 
     def size_of(self, model: ModelSettings, device: Device) -> ModelSize:
         key = repr(model), device.dtype_of(model)
@@ -61,48 +96,133 @@ class Estimator:
             self._sizes[key] = ModelSize.of(model, key[1])
         return self._sizes[key]
 
-    def estimate(self, job: Job) -> Estimate:
+    def check(self, job: Job) -> None:
         """Raises a UserError if a model can't train on the job's device and ranks, or a KV cache is too small."""
-        device, ranks = job.device, job.ranks
         for each in job.workloads.values():
             if each.training:
-                check_trainable(each.model, each.training.optim, ranks)
-                check_device(each.training.optim, device.type, ranks)
+                check_trainable(each.model, each.training.optim, job.ranks)
+                check_device(each.training.optim, job.device.type, job.ranks)
+            SamplerSize(
+                self.size_of(each.model, job.device), each, job.memory, job.device.type, job.ranks
+            ).check_cache()
+
+    def estimate(self, job: Job) -> Estimate:
+        """Checks the job, and estimates the fastest settings that fit, or else those that need the least memory."""
+        self.check(job)
+        *faster, smallest = _choices(job)
+        for memory in faster if job.available else ():
+            with contextlib.suppress(OverLimit):
+                if (estimate := self._estimate(job, memory, gives_up=True)).fits:
+                    return estimate
+        return self._estimate(job, smallest, gives_up=False)
+
+    def _estimate(self, job: Job, memory: MemorySettings, gives_up: bool) -> Estimate:
+        device, available = job.device, job.available
         sizes = {name: self.size_of(each.model, device) for name, each in job.workloads.items()}
-        samplers = {
-            name: SamplerSize(sizes[name], each, job.memory, device.type, ranks) for name, each in job.workloads.items()
-        }
-        for sampler in samplers.values():
-            sampler.check_cache()
         held = {"the process": device.baseline} | _held(job, sizes) | job.besides
-        caches = {
-            name: {"KV cache": each.least_cache() if each.is_elastic else each.cache()}
-            | {"packed linears": each.packed_linears()}
-            for name, each in samplers.items()
+        sampling, update = dict(held), dict(held)
+        if job.server_share:
+            sampling["vLLM"], update["vLLM"] = job.server_share * (device.total or available or 0), _SLEEPING_SERVER
+        limit = available - _total(update) if available and gives_up else math.inf
+        # One learner runs at a time, and so does one engine. But every sampler keeps its cache until the update.
+        update |= largest(*(_named({name: self._update(job, name, memory, limit)}) for name in job.workloads))
+        samplers = {
+            name: SamplerSize(sizes[name], each, memory, device.type, job.ranks) for name, each in job.workloads.items()
         }
-        # Every sampler keeps its cache until the update, but only one engine runs at a time. So does one learner.
-        running = largest(*(_named({name: each.working_memory()}) for name, each in samplers.items()))
-        updates = (
-            _named({name: update_memory(sizes[name], each, job.memory, device.type, ranks)})
-            for name, each in job.workloads.items()
-            if each.training
-        )
-        phases = {"sampling": held | _named(caches) | running, "update": held | largest(*updates)}
-        if device.type == "cpu":  # The heap keeps these pages, and they are too scattered for the update to reuse.
-            phases["update"]["freed by the sampler"] = _total(_named(caches))
-        main = sizes[MAIN_POLICY]
-        if ranks > 1 and not job.workloads[MAIN_POLICY].keeps_copy:  # Each rank loads the model, and then shards it.
+        plan, cache = _add_samplers(job, memory, samplers, sampling, update)
+
+        phases, main = {"sampling": sampling, "update": update}, sizes[MAIN_POLICY]
+        if job.ranks > 1 and not job.workloads[MAIN_POLICY].keeps_copy:  # Each rank loads the model, then shards it.
             phases["loading"] = {"the process": device.baseline, "weights": main.parameters * main.itemsize}
         if device.type == "cpu" and job.workloads[MAIN_POLICY].model.merge_adapter and main.has_adapter:
             phases["export"] = held | {"merged weights": main.parameters * main.itemsize}
-
-        peak, available = _total(largest(*phases.values())), device.available
-        cache = _elastic_cache(list(samplers.values()), None if available is None else available - _total(held))
-        fits = None if available is None else peak <= available
-        if fits and available and cache and cache.takes is not None:
-            fits = cache.least <= cache.takes <= available - (_total(phases["sampling"]) - cache.least)
+        peak = _total(largest(*phases.values()))
+        fits = None
+        if available is not None:
+            fits = peak <= available and (cache is None or cache.least <= (cache.takes or 0))
         rounded = {name: {part: round(size) for part, size in each.items() if size} for name, each in phases.items()}
-        return Estimate(rounded, peak, cache, None if available is None else round(available), fits)
+        return Estimate(plan, rounded, peak, cache, None if available is None else round(available), fits)
+
+    def _update(self, job: Job, name: str, memory: MemorySettings, limit: float) -> Parts:
+        """Returns what one policy's update adds to its learner's state."""
+        workload = job.workloads[name]
+        if not (training := workload.training):
+            return {}
+        size = self.size_of(workload.model, job.device)
+        parts = {"gradients": 4 * size.trained / job.ranks, "a dequantised matrix": size.dequantized_bytes}
+        if job.ranks > 1:
+            parts |= sharding_memory(size, frozen_too=not workload.keeps_copy)
+        shape = largest_micro_batch(size.skeleton, training, job.ranks, memory.tokens_on(job.device.type))
+        key = size.skeleton, shape, bool(memory.gradient_checkpointing), bool(training.loss.entropy_target)
+        if key not in self._traces:
+            self._traces[key] = size.traced(lambda: trace_micro_batch(*key, limit - _total(parts))) or {}
+        parts |= self._traces[key]
+        if job.device.type == "cuda":
+            parts["fragmentation"] = _FRAGMENTATION * parts.get("activations", 0)
+        return parts
+
+
+def _choices(job: Job) -> Iterator[MemorySettings]:
+    """Yields the values that the settings leave open, fastest first."""
+    memory, is_cpu = job.memory, job.device.type == "cpu"
+    most = memory.tokens_on("cpu") if is_cpu else _MOST_TOKENS
+    choices = [(most >> shift, False) for shift in range(4)] + [(most >> shift, True) for shift in range(6)]
+    if memory.gradient_checkpointing is not None:
+        choices = [(most >> shift, memory.gradient_checkpointing) for shift in range(6)]
+    if memory.tokens:
+        choices = list(dict.fromkeys((memory.tokens, checkpointing) for _, checkpointing in choices))
+    # Rounding depends on the choice, and a run on a CPU must repeat on a machine with more or less memory.
+    for tokens, checkpointing in choices[:1] if is_cpu and not memory.device_gb else choices:
+        yield memory.model_copy(update={"tokens": tokens, "gradient_checkpointing": checkpointing})
+
+
+def _add_samplers(
+    job: Job, memory: MemorySettings, samplers: Mapping[str, SamplerSize], sampling: Parts, update: Parts
+) -> tuple[Plan, ElasticCache | None]:
+    """Plans the pools, and adds the samplers' memory to the two phases."""
+    active = {name: each for name, each in samplers.items() if each.least_cache()}
+    working = largest(*(_named({name: each.working_memory()}) for name, each in active.items()))
+    copies = _named({name: {"packed linears": each.packed_linears()} for name, each in active.items()})
+    least, full = (
+        sum(each.least_cache() for each in active.values()),
+        sum(each.full_cache() for each in active.values()),
+    )
+    available, count = job.available or math.inf, max(1, len(active))
+    sampling |= copies | working
+
+    if job.device.type == "cpu":
+        # The heap keeps the sampler's pages, and they are too scattered for the update to reuse.
+        room = available - max(_total(sampling), _total(update) + _total(copies))
+        pool = PoolPlan(most=max(least, room / count)) if memory.device_gb else PoolPlan()
+        caches = _named({name: {"KV cache": each.cache(pool)} for name, each in active.items()})
+        sampling |= caches
+        update["freed by the sampler"] = _total(caches) + _total(copies)
+        return Plan(memory, pool), None
+
+    needed = sum(each.cache(PoolPlan()) for each in active.values()) if memory.cache_gb else full
+    offloaded = _offloadable(job, sampling)
+    offloads = _total(sampling) + needed > available and 0 < 2 * _total(offloaded) < job.device.host
+    for part in offloaded if offloads else ():
+        del sampling[part]
+    # Prompts may grow, as in hindsight, and a pool that stays can't. So it must have room for twice the responses.
+    spare = _KEPT_POOL_SHARE * (available - max(_total(sampling), _total(update)))
+    stays = bool(active) and not offloads and (needed if memory.cache_gb else 2 * needed) <= spare < math.inf
+    pool = PoolPlan(spare / count if stays else None, _total(working), stays)
+
+    free, takes = available - _total(sampling) + _total(working), 0.0
+    for started, (name, sampler) in enumerate(active.items()):
+        own = sampler.cache(pool, max(0, free - takes), count - started) if free < math.inf or memory.cache_gb else 0
+        takes += own
+        sampling |= _named({name: {"KV cache": own if stays or memory.cache_gb else sampler.least_cache()}})
+        update |= _named({name: {"KV cache": own}}) if stays else {}
+    cache = ElasticCache(round(least), round(max(least, full)), round(takes) if job.available else None)
+    return Plan(memory, pool, offloads), cache if active and not memory.cache_gb else None
+
+
+def _offloadable(job: Job, held: Parts) -> Parts:
+    """Under torchrun, the master weights are FSDP's, and stay on the device."""
+    kinds = _OFFLOADED if job.ranks == 1 else _OFFLOADED[1:]
+    return {part: size for part, size in held.items() if part.endswith(kinds)}
 
 
 def _held(job: Job, sizes: Mapping[str, ModelSize]) -> Parts:
@@ -110,26 +230,15 @@ def _held(job: Job, sizes: Mapping[str, ModelSize]) -> Parts:
     parts: dict[str, Parts] = {}
     main, main_is_whole = sizes[MAIN_POLICY], job.ranks == 1 or job.workloads[MAIN_POLICY].keeps_copy
     for name, size in sizes.items():
-        is_shared = name != MAIN_POLICY and size.source.base == main.source.base and main_is_whole
-        frozen = size.frozen_bytes - is_shared * min(size.frozen_bytes, main.frozen_bytes)
-        trained = size.trained * size.itemsize
+        frozen, trained = size.frozen_bytes, size.trained * size.itemsize
+        if name != MAIN_POLICY and size.source.base == main.source.base and main_is_whole:
+            frozen -= min(frozen, main.frozen_bytes)
         if job.ranks > 1 and not job.workloads[name].keeps_copy:
             frozen, trained = frozen / job.ranks, 0
         parts[name] = {"weights": frozen, "adapter": trained} if size.has_adapter else {"weights": frozen + trained}
         if training := job.workloads[name].training:
             parts[name] |= learner_state(size, training, job.ranks)
     return _named(parts)
-
-
-def _elastic_cache(samplers: Iterable[SamplerSize], free: float | None) -> ElasticCache | None:
-    elastic = [each for each in samplers if each.is_elastic and each.least_cache()]
-    if not elastic:
-        return None
-    takes = 0.0
-    for started, sampler in enumerate(elastic):
-        takes += sampler.cache(max(0, (free or 0) - takes), sharing=len(elastic) - started)
-    least, full = sum(each.least_cache() for each in elastic), sum(each.full_cache() for each in elastic)
-    return ElasticCache(round(least), round(max(least, full)), None if free is None else round(takes))
 
 
 def _named(by_policy: Mapping[str, Parts]) -> Parts:

@@ -1,36 +1,57 @@
-"""The sizes of one model: its weights, and what passes through it."""
+"""The sizes of one model's weights."""
 
-from collections.abc import Iterable
+import logging
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from forkwise.footprint.activations import Activations, layers_of, measure_activations
+from forkwise.errors import UserError
+from forkwise.footprint.tracing import OverLimit, traceable
 from forkwise.models.language_model import LanguageModel
 from forkwise.models.loading import load_source
 from forkwise.models.settings import ModelSettings
 from forkwise.models.skeleton import build_skeleton
 from forkwise.models.source import Source
 
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
 _BLOCK = 64
 """bitsandbytes keeps a scale for each block of this many 4-bit weights: in fp32, or in 8 bits if double quantised."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class ModelSize:
     source: Source
     skeleton: LanguageModel
-    """The model on the meta device."""
+    """The model, with fake weights."""
     quantized: set[nn.Module]
     """Its 4-bit layers."""
-    activations: Activations
+    is_traceable: bool = True
 
     @classmethod
     def of(cls, settings: ModelSettings, dtype: torch.dtype) -> "ModelSize":
         source = load_source(settings)
         skeleton, quantized = build_skeleton(settings, source, dtype)
-        return cls(source, skeleton, quantized, measure_activations(skeleton))
+        names = {name for name, module in skeleton.named_modules() if module in quantized}
+        skeleton = traceable(skeleton)
+        return cls(source, skeleton, set(map(skeleton.get_submodule, names)))
+
+    def traced(self, trace: Callable[[], T]) -> T | None:
+        """Returns the result of a trace, or warns and returns None if the model's code needs values."""
+        try:
+            return trace() if self.is_traceable else None
+        except (OverLimit, UserError):
+            raise
+        except Exception as error:  # A model's own code can raise anything.
+            name, cause = type(self.skeleton.base).__name__, str(error).strip().partition("\n")[0].rstrip(".")
+            logger.warning("%s can't run without weights (%s), so the estimate has no activations.", name, cause)
+            self.is_traceable = False
+            return None
 
     @property
     def itemsize(self) -> int:
@@ -47,24 +68,11 @@ class ModelSize:
 
     @property
     def by_layer(self) -> list[int]:
-        return [sum(each.numel() for each in layer.parameters()) for layer in layers_of(self.skeleton)]
+        return [sum(each.numel() for each in layer.parameters()) for layer in self.skeleton.layers]
 
     @property
     def trained_by_layer(self) -> list[int]:
-        return [_trained(layer.parameters()) for layer in layers_of(self.skeleton)]
-
-    @property
-    def trained_in_head(self) -> int:
-        return _trained(self.skeleton.base.get_output_embeddings().parameters())
-
-    @property
-    def trained_in_embeddings(self) -> int:
-        return _trained(self.skeleton.base.get_input_embeddings().parameters())
-
-    @property
-    def ties_embeddings(self) -> bool:
-        base = self.skeleton.base
-        return base.get_input_embeddings().weight is base.get_output_embeddings().weight
+        return [_trained(layer.parameters()) for layer in self.skeleton.layers]
 
     @property
     def frozen_bytes(self) -> float:
@@ -77,18 +85,9 @@ class ModelSize:
         return self.skeleton.network is not self.skeleton.base
 
     @property
-    def hidden_bytes(self) -> int:
-        """The size of one token's hidden state."""
-        return self.skeleton.config.hidden_size * self.itemsize
-
-    def temporaries(self, tokens: int) -> float:
-        """Returns what one layer needs at once, forward or backward, besides what autograd has saved.
-
-        A gated MLP holds three of its wide tensors at once, beside the residual and its own input and output. A 4-bit
-        matrix is dequantised for each product.
-        """
-        dequantized = max(self._quantized_sizes, default=0) * self.itemsize
-        return 3 * tokens * (self.activations.widest + self.hidden_bytes) + dequantized
+    def dequantized_bytes(self) -> int:
+        """A 4-bit matrix is dequantised for each product."""
+        return max(self._quantized_sizes, default=0) * self.itemsize
 
     @property
     def _quantized_sizes(self) -> list[int]:

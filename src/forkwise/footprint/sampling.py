@@ -1,22 +1,27 @@
 """The memory of one rank's embedded sampler. It follows `samplers/embedded/`."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
+
 from forkwise.errors import UserError
 from forkwise.footprint.model_size import ModelSize
-from forkwise.footprint.update import scoring_bytes
+from forkwise.footprint.tracing import FAKE_TENSORS, LiveTensors
 from forkwise.footprint.workload import GroupShape, Parts, Workload, largest
-from forkwise.models.language_model import logit_rows
+from forkwise.models.language_model import LanguageModel
 from forkwise.models.packed_linears import packed_bytes
 from forkwise.models.settings import MemorySettings
+from forkwise.models.tree import PrefixTree
 from forkwise.samplers.embedded import kv_pool
 from forkwise.samplers.embedded.engine import Limits
 from forkwise.samplers.embedded.paged_engine import longest_sequence
-from forkwise.samplers.embedded.sampler import cache_bytes_per_token, is_elastic, sampler_limits
+from forkwise.samplers.embedded.pool_size import PoolPlan, cache_bytes_per_token, is_elastic, sampler_limits
 
-_SAMPLING_BYTES = 8
-"""For each logit, `sample_tokens` holds two fp32 tensors at once."""
+_TRACED_TOKENS = 256
+_FP32_COPIES = 3
+"""How many fp32 tensors of the logits' shape are alive at once, while tokens are sampled or scored."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +34,7 @@ class SamplerSize:
 
     def check_cache(self) -> None:
         """Raises a UserError if a cache of a fixed size can't hold the longest sequence."""
-        if self.is_elastic or not self._occasions:
+        if is_elastic(self.memory, self.device_type) or not self._occasions:
             return
         tokens, longest = self._limits().cache_tokens, self._longest
         if longest > (room := longest_sequence(tokens) if self._is_paged else tokens):
@@ -38,27 +43,23 @@ class SamplerSize:
                 f"for {max(0, room):,}. Raise memory.cache_gb, or lower sampling.max_tokens."
             )
 
-    @property
-    def is_elastic(self) -> bool:
-        return is_elastic(self.memory, self.device_type)
-
     def least_cache(self) -> float:
         """Returns the smallest cache that holds the longest sequence."""
         if not self._occasions:
             return 0
         if not self._is_paged:
-            return self.model.activations.cache.at(self._longest)
+            return self._token_bytes * self._longest
         return self._page_bytes * (-(-self._longest // kv_pool.PAGE_SIZE) + 2)  # With the spare and the padding page.
 
     def full_cache(self) -> float:
         """Returns the smallest cache that holds all the responses of an occasion, so that none is evicted."""
         return max((self._filled(groups) for groups in self._occasions), default=0)
 
-    def cache(self, free: float = 0, sharing: int = 1) -> float:
+    def cache(self, plan: PoolPlan, free: float = 0, sharing: int = 1) -> float:
         """Returns the memory that the cache takes. If it is elastic, `sharing` samplers divide `free` bytes."""
         if not self._occasions:
             return 0
-        tokens = self._limits(free, sharing).cache_tokens
+        tokens = self._limits(plan, free, sharing).cache_tokens
         if not self._is_paged:
             return max(self._filled(groups, tokens) for groups in self._occasions)
         pool = self._page_bytes * (1 + tokens // kv_pool.PAGE_SIZE)
@@ -77,20 +78,18 @@ class SamplerSize:
         return largest(*(moment for groups in self._occasions for moment in self._calls(groups)))
 
     def _calls(self, groups: Sequence[GroupShape]) -> list[Parts]:
-        """Returns the memory of a prefill, a decode step and any scoring."""
-        model, budget = self.model, self.memory.tokens_on(self.device_type)
-        vocabulary, size = model.skeleton.config.vocab_size, model.itemsize
-        prompts, responses = sum(each.prompt for each in groups), sum(each.response * each.size for each in groups)
+        """Returns the memory of a prefill, and of the logits of a decode step or a score."""
+        model, budget = self.model.skeleton, self.memory.tokens_on(self.device_type)
+        prefilled, responses = sum(each.prompt for each in groups), sum(each.response * each.size for each in groups)
         rows = min(sum(each.size for each in groups), self._limits().rows)
-        calls: list[Parts] = [
-            {"activations": model.temporaries(min(prompts, budget) if self._is_paged else prompts)},
-            {"logits": rows * vocabulary * (size + _SAMPLING_BYTES)},
-        ]
         if self.workload.scores:
-            chunk = min(responses, logit_rows(vocabulary, self.device_type))
-            calls.append({"activations": model.temporaries(min(prompts + responses, budget))})
-            calls.append({"logits": chunk * vocabulary * (size + scoring_bytes(size, self.device_type))})
-        return calls
+            prefilled, rows = prefilled + responses, max(rows, min(responses, model.logit_rows))
+        # Only the paged engine splits a prefill.
+        tokens = min(prefilled, budget if self._is_paged else max(budget, sum(each.length for each in groups)))
+        return [
+            {"activations": tokens * (self.model.traced(lambda: _prefill_bytes_per_token(model)) or 0)},
+            {"logits": rows * model.config.vocab_size * (self.model.itemsize + 4 * _FP32_COPIES)},
+        ]
 
     @property
     def _occasions(self) -> list[list[GroupShape]]:
@@ -107,11 +106,16 @@ class SamplerSize:
         return self.model.skeleton.shares_prefixes
 
     @property
-    def _page_bytes(self) -> int:
-        return kv_pool.PAGE_SIZE * cache_bytes_per_token(self.model.skeleton)
+    def _token_bytes(self) -> int:
+        return cache_bytes_per_token(self.model.skeleton)
 
-    def _limits(self, free: float = 0, sharing: int = 1) -> Limits:
-        return sampler_limits(self.model.skeleton, self.workload.context, self.memory, self.device_type, free, sharing)
+    @property
+    def _page_bytes(self) -> int:
+        return kv_pool.PAGE_SIZE * self._token_bytes
+
+    def _limits(self, plan: PoolPlan | None = None, free: float = 0, sharing: int = 1) -> Limits:
+        model, context = self.model.skeleton, self.workload.context
+        return sampler_limits(model, context, self.memory, plan or PoolPlan(), self.device_type, free, sharing)
 
     def _filled(self, groups: Sequence[GroupShape], limit: int | None = None) -> float:
         """Returns the cache that these groups fill. The plain engine runs as many rows as fit in `limit` tokens."""
@@ -121,4 +125,11 @@ class SamplerSize:
             return self._page_bytes * (sum(own) + sum(each.prompt // page for each in groups))
         longest = max(each.length for each in groups)
         rows = min(sum(each.size for each in groups), self._limits().rows)
-        return self.model.activations.cache.at(longest) * (rows if limit is None else min(rows, limit // longest))
+        return self._token_bytes * longest * (rows if limit is None else min(rows, limit // longest))
+
+
+@functools.lru_cache(maxsize=8)
+def _prefill_bytes_per_token(model: LanguageModel) -> float:
+    with torch.no_grad(), FAKE_TENSORS, LiveTensors() as tensors:
+        model.hidden_states(PrefixTree([(0,) * _TRACED_TOKENS]))
+    return tensors.peak / _TRACED_TOKENS

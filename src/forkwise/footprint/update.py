@@ -1,125 +1,120 @@
-"""The memory of one rank's learner. It follows `learner/`, `LanguageModel.forward` and `models/scoring.py`."""
+"""The memory of one rank's learner, from running the real one on fake tensors."""
 
-from collections.abc import Sequence
+import math
 from typing import NamedTuple
 
+import numpy as np
+import torch
+from torch import Tensor
+
 from forkwise.footprint.model_size import ModelSize
-from forkwise.footprint.workload import GroupShape, Parts, Training, Workload, largest
-from forkwise.models.language_model import logit_rows
+from forkwise.footprint.tracing import FAKE_TENSORS, LiveTensors
+from forkwise.footprint.workload import Parts, Training
+from forkwise.learner.learner import Learner
+from forkwise.learner.losses import Likelihood
+from forkwise.learner.mini_batches import MiniBatch
+from forkwise.learner.settings import OptimSettings
+from forkwise.learner.weights import Weights
+from forkwise.models.ancestors import Ancestors
+from forkwise.models.language_model import LanguageModel
+from forkwise.models.segments import MicroBatch, Segment
 from forkwise.models.settings import MemorySettings
-from forkwise.models.tree import count_nodes, pack
-from forkwise.trajectories import Tokens
+from forkwise.samplers.base import SamplingSettings
+from forkwise.trajectories import Sample
 
 _FP32 = 4
+_TRACED_RECURRENT_TOKENS = 256
+"""Recurrent layers loop in Python, and their memory is linear in the length. So a long row is traced as several."""
 
 
 class MicroBatchShape(NamedTuple):
+    depth: int
+    """The number of its ancestors."""
     length: int
-    """The tokens in each row. A prefix tree is one row."""
+    """The tokens in each row. A segment of a prefix tree is one row."""
     rows: int
     trained: int
-    """The tokens that have logits."""
+    """The tokens of each row that have logits."""
 
 
 def learner_state(model: ModelSize, training: Training, ranks: int) -> Parts:
     """Returns what the learner holds from the start of a run to its end, besides the sampler's weights."""
     shard, loss = model.trained / ranks, training.loss
+    # One process in fp32 updates the sampler's own weights.
+    has_masters = ranks > 1 or model.itemsize < _FP32
     return {
-        # One process in fp32 updates the sampler's own weights.
-        "fp32 master weights": _FP32 * shard * (ranks > 1 or model.itemsize < _FP32),
+        "fp32 master weights": _FP32 * shard if has_masters else 0,
         "optimiser state": _8bit_moments(model) if training.optim.adam_8bit else 2 * _FP32 * shard,
-        "KL reference": model.itemsize * shard * (bool(loss.kl) or loss.needs_reference),
+        "KL reference": model.itemsize * shard if loss.kl or loss.needs_reference else 0,
     }
+
+
+def largest_micro_batch(model: LanguageModel, training: Training, ranks: int, budget: int) -> MicroBatchShape:
+    """Returns a full micro-batch that starts as deep as any can, on the rank with the longest groups."""
+    groups = training.groups[:: training.optim.mini_batches][::ranks]
+    longest = max((each.length for each in groups), default=1)
+    if model.shares_prefixes:
+        responses = max(1, sum(each.response * each.size for each in groups))
+        total = responses + sum(each.prompt for each in groups)
+        length = min(total, budget)
+        return MicroBatchShape(longest if total > budget else 0, length, 1, min(responses, length))
+    rows = max(1, min(sum(each.size for each in groups), budget // longest))
+    trained = max((each.response for each in groups), default=1)
+    is_recurrent = set(getattr(model.config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    pieces = math.ceil(longest / _TRACED_RECURRENT_TOKENS) if is_recurrent else 1
+    return MicroBatchShape(0, math.ceil(longest / pieces), rows * pieces, math.ceil(trained / pieces))
+
+
+def trace_micro_batch(
+    model: LanguageModel, shape: MicroBatchShape, checkpointing: bool, with_entropy: bool, limit: float = math.inf
+) -> Parts:
+    """Returns the peak of a micro-batch, besides the fp32 sums of the gradients. Raises OverLimit above `limit`."""
+    memory = MemorySettings(tokens=shape.length * shape.rows, gradient_checkpointing=checkpointing)
+    loss = Likelihood(entropy_target=1 if with_entropy else None)  # Any loss takes only a few numbers for each token.
+    model = model.copy()
+    with FAKE_TENSORS:
+        weights = Weights(model, OptimSettings())
+        for state in weights.state().values():
+            state["weight"].grad = torch.zeros_like(state["weight"])
+        learner = _FirstMicroBatch(weights, loss, OptimSettings(), memory, SamplingSettings())
+        batch = learner.plan([_sample(shape)] * shape.rows)
+        assert batch
+        return learner.trace(batch, limit)
+
+
+def sharding_memory(model: ModelSize, *, frozen_too: bool) -> Parts:
+    """FSDP gathers the weights outside the layers and those of two layers, and reduces a unit's gradients in fp32."""
+    whole, layers = (model.parameters, model.by_layer) if frozen_too else (model.trained, model.trained_by_layer)
+    largest_unit = max([model.trained - sum(model.trained_by_layer), *model.trained_by_layer])
+    return {
+        "gathered weights": model.itemsize * (whole - sum(layers) + 2 * max(layers, default=0)),
+        "gradients to reduce": _FP32 * largest_unit,
+    }
+
+
+class _FirstMicroBatch(Learner):
+    """Runs only the micro-batch at the end of the sequences, and skips the smaller passes over its ancestors."""
+
+    def trace(self, batch: MiniBatch, limit: float) -> Parts:
+        self._model.checkpoints_gradients = self._budget.checkpoints_gradients
+        with LiveTensors(limit) as self._tensors, torch.enable_grad():
+            self._backward(batch, old=None, reference=None)
+        return {"ancestors": self._ancestor_bytes, "activations": self._tensors.peak - self._ancestor_bytes}
+
+    def _micro_batches(self, batch: MiniBatch) -> list[MicroBatch]:
+        return [super()._micro_batches(batch)[0]._replace(ancestors=[])]
+
+    def _score(self, segment: Segment, ancestors: Ancestors, with_entropy: bool) -> Tensor:
+        self._ancestor_bytes = self._tensors.live if segment.depth else 0
+        return super()._score(segment, ancestors, with_entropy)
+
+
+def _sample(shape: MicroBatchShape) -> Sample:
+    prompt = (0,) * (shape.depth + shape.length - shape.trained + 1)
+    return Sample(prompt, (0,) * shape.trained, *np.ones((3, shape.trained)))
 
 
 def _8bit_moments(model: ModelSize) -> float:
     """bitsandbytes keeps an fp32 scale for each 256 values, and leaves a tensor of under 4,096 in fp32."""
     sizes = (each.numel() for each in model.skeleton.parameters() if each.requires_grad)
     return 2 * sum(size * (_FP32 if size < 4096 else 1 + _FP32 / 256) for size in sizes)
-
-
-def update_memory(model: ModelSize, workload: Workload, memory: MemorySettings, device_type: str, ranks: int) -> Parts:
-    """Returns what an update adds to the learner's state, at its peak."""
-    training = workload.training
-    assert training
-    groups = training.groups[:: training.optim.mini_batches][::ranks]
-    batches = micro_batches(groups, memory.tokens_on(device_type), shared=model.skeleton.shares_prefixes)
-    gathered = _gathered(model, frozen_too=not workload.keeps_copy) if ranks > 1 else 0
-    backward = _Backward(model, training, memory.gradient_checkpointing, device_type, ranks, len(batches) > 1)
-    moments = (moment for batch in set(batches) for moment in backward.moments(batch))
-    return {"gathered weights": gathered} | largest(*moments)
-
-
-def _gathered(model: ModelSize, *, frozen_too: bool) -> float:
-    """FSDP gathers the weights outside the layers, and those of the current and the next layer."""
-    whole, layers = (model.parameters, model.by_layer) if frozen_too else (model.trained, model.trained_by_layer)
-    return model.itemsize * (whole - sum(layers) + 2 * max(layers, default=0))
-
-
-def micro_batches(groups: Sequence[GroupShape], budget: int, *, shared: bool) -> list[MicroBatchShape]:
-    """Packs made-up sequences of these shapes as the learner would. It stops once there are several micro-batches."""
-    sequences: list[Tokens] = []
-    prompts: list[int] = []
-    members = ((number, group, member) for number, group in enumerate(groups) for member in range(group.size))
-    for number, group, member in members:
-        sequences.append((number,) * group.prompt + (member,) * group.response)
-        prompts.append(group.prompt)
-        if len(sequences) > 1 and sum(map(len, sequences)) - sum(prompts) > 2 * budget:
-            break
-    shapes = []
-    for indices in pack(sequences, budget, shared=shared, prompts=prompts):
-        own = [sequences[index] for index in indices]
-        length, rows = (count_nodes(own), 1) if shared else (max(map(len, own)), len(own))
-        shapes.append(MicroBatchShape(length, rows, sum(len(sequences[index]) - prompts[index] for index in indices)))
-    return shapes
-
-
-class _Backward(NamedTuple):
-    """A backward pass, which frees activations as it makes gradients."""
-
-    model: ModelSize
-    training: Training
-    checkpointing: bool
-    device_type: str
-    ranks: int
-    accumulates: bool
-    """Whether an earlier micro-batch has already made every gradient."""
-
-    def moments(self, batch: MicroBatchShape) -> list[Parts]:
-        """Returns the memory at each point that may be the peak: the logits, the last and first layer, the end."""
-        model, size, tokens = self.model, self.model.itemsize, batch.length * batch.rows
-        layers = [each.at(batch.length, batch.rows) for each in model.activations.layers]
-        layer, temporaries = max(layers, default=0), model.temporaries(tokens)
-        kept = model.activations.outside.at(batch.length, batch.rows)
-        kept += len(layers) * tokens * model.hidden_bytes if self.checkpointing else sum(layers)
-
-        whole = _FP32 * model.trained / self.ranks
-        earlier = whole * self.accumulates
-        # These are in the compute dtype, and are not yet added to the fp32 sums.
-        head, embeddings = size * model.trained_in_head, size * model.trained_in_embeddings
-        chunks = -(-batch.trained // logit_rows(model.skeleton.config.vocab_size, self.device_type))
-        waiting = head if model.ties_embeddings or self.ranks > 1 else 0
-        outer = model.trained - sum(model.trained_by_layer)
-        last = (size + _FP32) * outer if self.ranks > 1 else embeddings + waiting  # FSDP reduces gradients in fp32.
-        without_embeddings = whole if self.accumulates else whole - _FP32 * model.trained_in_embeddings / self.ranks
-        return [
-            {"gradients": earlier + head * min(chunks, 2), "activations": kept, "logits": self._logits(batch.trained)},
-            {"gradients": earlier + waiting, "activations": kept + layer * self.checkpointing + temporaries},
-            {"gradients": without_embeddings + waiting, "activations": layer + temporaries},
-            {"gradients": max(whole, without_embeddings + last)},
-        ]
-
-    def _logits(self, rows: int) -> float:
-        config, size = self.model.skeleton.config, self.model.itemsize
-        chunk = min(rows, logit_rows(config.vocab_size, self.device_type))
-        copies = 2 if getattr(config, "final_logit_softcapping", None) else 1
-        saved = (chunk if self.checkpointing else rows) * copies * size
-        scoring = scoring_bytes(size, self.device_type)
-        if scoring and self.training.loss.entropy_target:  # The entropy's gradient takes two more.
-            scoring += 2 * _FP32
-        return config.vocab_size * (saved + chunk * (size + scoring))
-
-
-def scoring_bytes(itemsize: int, device_type: str) -> int:
-    """Returns the bytes of fp32 temporaries for each logit that is scored. A CPU scores a few rows at a time."""
-    return 0 if device_type == "cpu" else _FP32 * (3 if itemsize < _FP32 else 2)

@@ -58,7 +58,8 @@ def fit_direction(settings: Mapping[str, Any], writer: str | None, continuations
 
     # Imported late: torch takes seconds to load, and a mistake in the settings should fail at once.
     from forkwise.models.loading import load_chat
-    from forkwise.trainer.resources import model_settings, open_resources
+    from forkwise.trainer.job_inputs import model_settings
+    from forkwise.trainer.resources import open_resources
 
     model = model_settings(config)
     if continuations:

@@ -10,12 +10,13 @@ import torch
 import transformers
 
 from forkwise.methods.registry import load_config
+from forkwise.models.fusion import try_fusion
 from forkwise.models.hardware import describe_device
 from forkwise.models.loading import load_chat, load_model
 from forkwise.models.random_model import SMALL, save_random_qwen3
 from forkwise.models.trials import Trial
 from forkwise.samplers.embedded.fast_paths import choose_fast_paths
-from forkwise.trainer.resources import model_settings
+from forkwise.trainer.job_inputs import model_settings
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ def doctor(settings: Mapping[str, Any]) -> DoctorResult:
             save_random_qwen3(SMALL, Path(folder))
         chat, model = load_chat(chosen, config.prompt), load_model(chosen)
         choose_fast_paths(model, chat)
+        if model.device.type == "cuda" and chosen.fast_paths:  # On a CPU, only a large job compiles.
+            try_fusion(model)
     return DoctorResult(
         "a small random Qwen3" if is_random else chosen.name,
         describe_device(model.device),

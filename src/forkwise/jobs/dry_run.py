@@ -9,13 +9,9 @@ from forkwise import distributed
 from forkwise.config.merging import Recipe
 from forkwise.config.schema import Config
 from forkwise.footprint.advice import Advice, advise
-from forkwise.footprint.device import Device, find_device
-from forkwise.footprint.estimate import Estimate, Estimator, Job
-from forkwise.footprint.workload import Parts
+from forkwise.footprint.estimate import Estimate, Estimator
 from forkwise.jobs.outputs import would_claim
 from forkwise.jobs.train import configure, folder_choice, input_checks
-from forkwise.models.classifier import count_parameters
-from forkwise.rewards.reward_model import RewardModel
 from forkwise.rewards.signatures import check_signature
 from forkwise.rollouts.episode_format import EpisodeFormat
 from forkwise.samplers.vllm.served_weights import check_servable
@@ -24,9 +20,10 @@ from forkwise.tasks.agents.base import EpisodicTask
 from forkwise.trainer.checkpoints import Checkpoints
 from forkwise.trainer.folder import RunFolder
 from forkwise.trainer.inputs import InputCheck
+from forkwise.trainer.job_inputs import JobInputs, open_inputs
 from forkwise.trainer.loop import total_steps
 from forkwise.trainer.outline import Outline, outline_of
-from forkwise.trainer.resources import JobInputs, open_inputs
+from forkwise.trainer.planning import describe_plan, job_of
 from forkwise.trainer.sampling import server_requirements
 from forkwise.trajectories import as_messages
 
@@ -53,6 +50,7 @@ class DryRun:
     """By policy."""
     device: str
     ranks: int
+    choices: str
     memory: Estimate
     advice: list[Advice]
     """Empty unless the job doesn't fit."""
@@ -76,7 +74,8 @@ def _summarize(config: Config, outline: Outline, ranks: int) -> DryRun:
     folder, main, workloads = outline.folder, outline.main, outline.workloads
     done = _steps_done(folder)
     steps = total_steps(config, outline.problems, folder, done)
-    device, estimator = find_device(main.model.device, ranks), Estimator()
+    job, estimator = job_of(config, outline, ranks, local_ranks=ranks), Estimator()
+    device = job.device
     models = {}
     for name, each in workloads.items():
         size = estimator.size_of(each.model, device)
@@ -86,8 +85,7 @@ def _summarize(config: Config, outline: Outline, ranks: int) -> DryRun:
     if config.vllm:
         check_servable(estimator.size_of(main.model, device).skeleton)
         vllm_command = server_requirements(config, main.model, outline.inputs.chat).command(config.vllm.urls[0])
-    # The device is measured again with the models' code, which a run imports too.
-    job = Job(workloads, config.memory, device.remeasured(), ranks, _reward_models(config, device))
+    estimate = estimator.estimate(job)
     return DryRun(
         settings=stored(config),
         folder=folder.path,
@@ -98,22 +96,11 @@ def _summarize(config: Config, outline: Outline, ranks: int) -> DryRun:
         models=models,
         device=device.name,
         ranks=ranks,
-        memory=estimator.estimate(job),
+        choices=describe_plan(estimate.plan, device.type),
+        memory=estimate,
         advice=advise(estimator, job),
         vllm_command=vllm_command,
     )
-
-
-def _reward_models(config: Config, device: Device) -> Parts:
-    """Returns the weights of each reward model that shares the policy's device."""
-    models = {
-        each.name: each.model_settings(config.model) for each in config.reward.scorers if isinstance(each, RewardModel)
-    }
-    return {
-        f"{name}: weights": count_parameters(model) * device.dtype_of(model).itemsize
-        for name, model in models.items()
-        if model.device.partition(":")[0] in ("auto", device.type)
-    }
 
 
 def _check_first_calls(config: Config, inputs: JobInputs) -> None:

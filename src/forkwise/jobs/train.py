@@ -90,7 +90,7 @@ def _run(config: Config, folder: RunFolder, callbacks: Sequence[Callback]) -> Tr
         from forkwise.trainer.resources import open_resources
 
     inputs = InputCheck(folder.path, resumes=folder.has_checkpoint)
-    opening = open_resources(config, problems=problems, **input_checks(config, folder, inputs))
+    opening = open_resources(config, folder, problems=problems, **input_checks(config, folder, inputs))
     with opening as resources, contextlib.closing(assemble(resources, folder)) as assembly:
         distributed.on_every_rank(lambda: inputs.check_weights(assembly))
         trainer = Trainer(assembly, [*_built_in_callbacks(config, assembly.policies), *callbacks])

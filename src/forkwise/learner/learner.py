@@ -1,23 +1,32 @@
 """The learner, which computes one policy's loss and gradients, and steps its optimiser."""
 
+import gc
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from forkwise import metrics
+from forkwise.learner.budget import Budget
 from forkwise.learner.losses import MAX_LOG_RATIO, Loss, LossInputs, checked_terms, importance_weights
-from forkwise.learner.micro_batches import PADDING, MicroBatch, Totals, WeightedSample, into_micro_batches, weigh
+from forkwise.learner.mini_batches import MiniBatch, Totals, WeightedSample, weigh
 from forkwise.learner.settings import OptimSettings
 from forkwise.learner.weights import Weights
-from forkwise.models.language_model import LanguageModel
+from forkwise.models.ancestors import Ancestors
+from forkwise.models.memory import empty_cache, is_out_of_memory
+from forkwise.models.segments import MicroBatch, Segment
 from forkwise.models.settings import MemorySettings
 from forkwise.samplers.base import SamplingSettings
-from forkwise.trajectories import Sample
+from forkwise.samplers.embedded.sampler import EmbeddedSampler
+from forkwise.trajectories import Indices, Sample
+
+T = TypeVar("T")
+Sums = list[tuple[str, Tensor]]
+"""Statistics that are still on the device. A name comes once for each micro-batch."""
 
 
 class Learner:
@@ -31,12 +40,10 @@ class Learner:
     ) -> None:
         self.weights, self._loss, self._optim = weights, loss, optim
         self._model = weights.model
-        self._memory = memory
+        self._budget = Budget(memory.tokens_on(self._model.device.type), bool(memory.gradient_checkpointing))
         self.temperature, self._max_tokens = sampling.scoring_temperature, sampling.max_tokens
         self._entropy_weight = torch.zeros((), dtype=torch.float64)
         self._may_stop: Callable[[], None] | None = None
-        if memory.gradient_checkpointing:
-            self._model.checkpoint_gradients()
         self.uses_reference = bool(loss.kl) or loss.needs_reference
         if self.uses_reference:
             weights.save_reference()
@@ -49,21 +56,22 @@ class Learner:
         `may_stop` is called before each micro-batch for as long as no weight has changed, so that it can raise.
         """
         self._may_stop = may_stop
+        self.weights.onload()
         count, passes = self._optim.mini_batches, self._optim.passes
         planned = (self.plan([sample for group in groups[i::count] for sample in group]) for i in range(count))
-        mini_batches = [micro_batches for micro_batches in planned if micro_batches]
+        mini_batches = [batch for batch in planned if batch]
         lr = self._optim.lr_at(step, steps)
         metrics.observe("lr", lr)
         metrics.count("updates", 0)
 
         # The first update runs on the old weights, so a mini-batch that is in no other needs no pass for old log-probs.
         olds = [
-            self._logprobs(self._model, micro_batches) if index or passes > 1 else None
-            for index, micro_batches in enumerate(mini_batches)
+            self._within_memory(self._logprobs, batch) if index or passes > 1 else None
+            for index, batch in enumerate(mini_batches)
         ]
         totals: defaultdict[str, float] = defaultdict(float)
-        for micro_batches, old in list(zip(mini_batches, olds, strict=True)) * passes:
-            for name, total in self.accumulate(micro_batches, old).items():
+        for batch, old in list(zip(mini_batches, olds, strict=True)) * passes:
+            for name, total in self.accumulate(batch, old).items():
                 totals[name] += total
             self._may_stop = None
             norm = self.weights.step(lr, self._optim.max_grad_norm)
@@ -72,27 +80,22 @@ class Learner:
         metrics.count("tokens_trained", int(totals["tokens"]))
         if mini_batches:
             self._finish_step(totals, len(mini_batches) * passes)
+        self._budget.finish_step()
 
-    def plan(self, samples: Sequence[Sample]) -> list[MicroBatch]:
-        """Takes this rank's samples of a mini-batch, and returns the micro-batches that it runs."""
+    def plan(self, samples: Sequence[Sample]) -> MiniBatch | None:
+        """Takes this rank's samples of a mini-batch, and returns those that it runs. None if no rank has any."""
         loss = self._loss
         totals = Totals(*self._sum(Totals.of(samples, count_masked=loss.count_masked)))
         skips = loss.skips_zero_advantages and not loss.kl and not loss.entropy_target
-        return self._micro_batches(weigh(samples, totals, loss.average, self._max_tokens, skip_zero_advantage=skips))
+        weighted = weigh(samples, totals, loss.average, self._max_tokens, skip_zero_advantage=skips)
+        return MiniBatch.of(self._share(weighted)) if any(self._sum([len(weighted)])) else None
 
-    def accumulate(self, micro_batches: Sequence[MicroBatch], old: Sequence[Tensor] | None = None) -> dict[str, float]:
+    def accumulate(self, batch: MiniBatch, old: Tensor | None = None) -> dict[str, float]:
         """Accumulates a mini-batch's gradient. Returns statistics summed over its tokens, for logging."""
-        references = None
-        if self.uses_reference:
-            with self.weights.reference() as reference_model:
-                references = self._logprobs(reference_model, micro_batches)
-        sums: list[tuple[str, Tensor]] = []
-        for index, each in enumerate(self._each(micro_batches)):
-            own = self._backward(each, old[index] if old else None, references[index] if references else None)
-            if each is not PADDING:
-                sums += own.items()
+        reference = self._within_memory(self._reference_logprobs, batch) if self.uses_reference else None
         totals: defaultdict[str, float] = defaultdict(float)
-        if sums:  # Sync once for all micro-batches, so that the host can run ahead of the device.
+        # Sync once for all micro-batches, so that the host can run ahead of the device.
+        if sums := self._within_memory(self._backward, batch, old, reference):
             names, values = zip(*sums, strict=True)
             for name, value in zip(names, torch.stack(values).tolist(), strict=True):
                 totals[name] += value
@@ -105,26 +108,84 @@ class Learner:
         """Adds up each count over the ranks."""
         return counts
 
-    def _each(self, micro_batches: Sequence[MicroBatch]) -> Iterator[MicroBatch]:
-        for each in micro_batches:
-            if self._may_stop:
-                self._may_stop()
-            yield each
+    def _share(self, samples: list[WeightedSample]) -> list[WeightedSample]:
+        """Exchanges samples with the other ranks."""
+        return samples
 
-    def _micro_batches(self, samples: list[WeightedSample]) -> list[MicroBatch]:
-        budget = self._memory.tokens_on(self._model.device.type)
-        return into_micro_batches(samples, budget, shared=self._model.shares_prefixes)
+    def _segments(self, batch: MiniBatch) -> list[Segment]:
+        return self._model.arrange(batch.sequences, batch.positions).segments(self._budget.tokens)
 
-    def _backward(self, batch: MicroBatch, old: Tensor | None, reference: Tensor | None) -> dict[str, Tensor]:
-        loss = self._loss
-        logprobs, entropies = self._model(
-            batch.sequences, batch.positions, self.temperature, with_entropy=bool(loss.entropy_target)
-        )
+    def _micro_batches(self, batch: MiniBatch) -> list[MicroBatch]:
+        return self._model.arrange(batch.sequences, batch.positions).micro_batches(self._budget.tokens)
+
+    def _within_memory(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Does some work on a mini-batch. If memory runs out, it starts again in smaller pieces."""
+        while True:
+            self._model.checkpoints_gradients = self._budget.checkpoints_gradients
+            try:
+                return work(*arguments)
+            except Exception as error:
+                if not is_out_of_memory(error) or not self._budget.shrink():
+                    raise
+            # Until here, the error's traceback held on to the activations.
+            self.weights.zero_gradients()
+            EmbeddedSampler.free_pools()
+            gc.collect()
+            empty_cache(self._model.device)
+
+    def _score(self, segment: Segment, ancestors: Ancestors, with_entropy: bool) -> Tensor:
+        if self._may_stop:
+            self._may_stop()
+        return self._model.score(segment, ancestors, self.temperature, with_entropy)
+
+    @torch.no_grad()
+    def _logprobs(self, batch: MiniBatch) -> Tensor:
+        segments = self._segments(batch)
+        ancestors = self._model.ancestors(segments)
+        logprobs = torch.empty(len(batch.samples), device=self._model.device)
+        for segment in segments:
+            logprobs[self._model.tensor(segment.scored)] = self._score(segment, ancestors, with_entropy=False)[0]
+        return logprobs
+
+    def _reference_logprobs(self, batch: MiniBatch) -> Tensor:
+        with self.weights.reference():
+            return self._logprobs(batch)
+
+    def _backward(self, batch: MiniBatch, old: Tensor | None, reference: Tensor | None) -> Sums:
+        """Runs the micro-batches. A loss always sees whole samples, also those that span several segments."""
+        model, with_entropy = self._model, bool(self._loss.entropy_target)
+        micro_batches = self._micro_batches(batch)
+        ancestors = model.ancestors([each.segment for each in micro_batches])
+        # Each trained token's log-probability and entropy, and the loss's gradient with respect to them.
+        scores = torch.zeros(2, len(batch.samples), device=model.device)
+        gradients = torch.zeros_like(scores)
+        sums: Sums = []
+        for earlier_segments, segment, finished in micro_batches:
+            with torch.no_grad():
+                for earlier in earlier_segments:
+                    scores[:, model.tensor(earlier.scored)] = self._score(earlier, ancestors, with_entropy)
+            own, own_scores = model.tensor(segment.scored), self._score(segment, ancestors, with_entropy)
+            scores[:, own] = own_scores.detach()
+            if len(finished):
+                at = model.tensor(finished)
+                leaves = scores[:, at].requires_grad_()
+                olds, references = (None if each is None else each[at] for each in (old, reference))
+                found = self._loss_of(batch, finished, leaves, olds, references)
+                gradients[:, at] = torch.autograd.grad(found["loss"], leaves)[0]
+                sums += [(name, each.detach().sum(dtype=torch.float32)) for name, each in found.items()]
+            own_scores.backward(gradients[:, own])
+        return sums
+
+    def _loss_of(
+        self, batch: MiniBatch, tokens: Indices, scores: Tensor, old: Tensor | None, reference: Tensor | None
+    ) -> dict[str, Tensor]:
+        """Returns the loss of some whole samples' trained tokens, and statistics for each token."""
+        loss, (logprobs, entropies) = self._loss, scores
         old = logprobs.detach() if old is None else old
-        advantages, sampler_logprobs, loss_weights = self._model.tensor(
-            np.stack([batch.advantages, batch.sampler_logprobs, batch.loss_weights], dtype=np.float32)
-        )
-        trained = LossInputs(logprobs, old, advantages, self._model.tensor(batch.samples), sampler_logprobs, reference)
+        columns = batch.advantages[tokens], batch.sampler_logprobs[tokens], batch.loss_weights[tokens]
+        advantages, sampler_logprobs, loss_weights = self._model.tensor(np.stack(columns, dtype=np.float32))
+        samples = self._model.tensor(np.unique(batch.samples[tokens], return_inverse=True)[1])
+        trained = LossInputs(logprobs, old, advantages, samples, sampler_logprobs, reference)
         terms = checked_terms(loss, trained)
         log_importance = old - sampler_logprobs
         sampled, log_importance = ~log_importance.isnan(), log_importance.nan_to_num()
@@ -143,12 +204,7 @@ class Learner:
         if self._entropy_weight:
             terms = terms - float(self._entropy_weight) * entropies
         sums["loss"] = (terms * loss_weights).sum()
-        sums["loss"].backward()
-        return {name: each.detach().sum(dtype=torch.float32) for name, each in (sums | trained.logged).items()}
-
-    @torch.no_grad()
-    def _logprobs(self, model: LanguageModel, micro_batches: Sequence[MicroBatch]) -> list[Tensor]:
-        return [model(each.sequences, each.positions, self.temperature)[0] for each in self._each(micro_batches)]
+        return sums | trained.logged
 
     def _finish_step(self, totals: dict[str, float], updates: int) -> None:
         """Logs the step's statistics, and adapts the weight of the entropy bonus."""

@@ -1,32 +1,45 @@
 """The learner under torchrun. The ranks exchange samples to even out their work, and train with FSDP2."""
 
 import contextlib
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import cast
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from forkwise import distributed
 from forkwise.learner.learner import Learner
-from forkwise.learner.micro_batches import PADDING, MicroBatch, WeightedSample, assign_to_ranks, trees_of
+from forkwise.learner.lockstep import Lockstep
+from forkwise.learner.mini_batches import MiniBatch, WeightedSample, assign_to_ranks, trees_of
 from forkwise.learner.placeholders import Placeholders
 from forkwise.learner.settings import OptimSettings
 from forkwise.learner.weights import Weights, trainable
+from forkwise.models.ancestors import Ancestors
 from forkwise.models.language_model import LanguageModel
+from forkwise.models.segments import MicroBatch, Segment, padding
 from forkwise.models.tree import count_nodes
+
+T = TypeVar("T")
 
 
 class ShardedLearner(Learner):
-    def accumulate(self, micro_batches: Sequence[MicroBatch], old: Sequence[Tensor] | None = None) -> dict[str, float]:
+    """FSDP's collectives run in lockstep, so each rank pads its passes until all make the same ones."""
+
+    def __init__(self, weights: "ShardedWeights", *settings: Any) -> None:
+        super().__init__(weights, *settings)
+        self._lockstep = Lockstep(weights.model)
+        self._padding = padding(weights.model.shares_prefixes)
+
+    def accumulate(self, batch: MiniBatch, old: Tensor | None = None) -> dict[str, float]:
         totals: defaultdict[str, float] = defaultdict(float)
-        for sums in distributed.all_gather(super().accumulate(micro_batches, old)):
+        for sums in distributed.all_gather(super().accumulate(batch, old)):
             for name, value in sums.items():
                 totals[name] += value
         return totals
@@ -34,11 +47,31 @@ class ShardedLearner(Learner):
     def _sum(self, counts: Sequence[int]) -> Sequence[int]:
         return [sum(each) for each in zip(*distributed.all_gather(counts), strict=True)]
 
-    def _micro_batches(self, samples: list[WeightedSample]) -> list[MicroBatch]:
-        own = super()._micro_batches(_balanced(samples))
-        # FSDP's all-gathers run in lockstep, so ranks need equally many micro-batches, with the long ones aligned.
-        own.sort(key=lambda each: count_nodes(each.sequences), reverse=True)
-        return own + [PADDING] * (max(distributed.all_gather(len(own))) - len(own))
+    def _share(self, samples: list[WeightedSample]) -> list[WeightedSample]:
+        return _balanced(samples)
+
+    def _segments(self, batch: MiniBatch) -> list[Segment]:
+        own = super()._segments(batch)
+        self._lockstep.check()
+        return self._padded(own, max(distributed.all_gather(len(own))))
+
+    def _micro_batches(self, batch: MiniBatch) -> list[MicroBatch]:
+        own = super()._micro_batches(batch)
+        self._lockstep.check()
+        counts = distributed.all_gather([len(each.ancestors) for each in own])
+        most = [max(each) for each in itertools.zip_longest(*counts, fillvalue=0)]
+        own += [MicroBatch([], self._padding, np.empty(0, dtype=np.int64))] * (len(most) - len(own))
+        return [each._replace(ancestors=self._padded(each.ancestors, n)) for each, n in zip(own, most, strict=True)]
+
+    def _padded(self, segments: list[Segment], count: int) -> list[Segment]:
+        return segments + [self._padding] * (count - len(segments))
+
+    def _within_memory(self, work: Callable[..., T], *arguments: Any) -> T:
+        return super()._within_memory(self._lockstep.run, work, *arguments)
+
+    def _score(self, segment: Segment, ancestors: Ancestors, with_entropy: bool) -> Tensor:
+        self._lockstep.check()  # Asking whether to stop is a collective too.
+        return super()._score(segment, ancestors, with_entropy)
 
 
 class ShardedWeights(Weights):
@@ -63,17 +96,20 @@ class ShardedWeights(Weights):
         }
 
     @contextlib.contextmanager
-    def reference(self) -> Iterator[LanguageModel]:
+    def reference(self) -> Iterator[None]:
         current = {name: _shard(each).clone() for name, each in self._masters.items()}
         self._overwrite(self._reference)
         try:
-            yield self.model
+            yield
         finally:
             self._overwrite(current)
 
     def _make_masters(self) -> dict[str, Tensor]:
         self.model = _sharded(self.model, self._keep_copy)
         return trainable(self.model)
+
+    def _movable_masters(self) -> list[Tensor]:
+        return []  # FSDP keeps views of them.
 
     def _norm(self, gradients: list[Tensor]) -> float:
         return math.hypot(*distributed.all_gather(super()._norm([_shard(each) for each in gradients])))
@@ -104,8 +140,7 @@ def _sharded(original: LanguageModel, keep_copy: bool) -> LanguageModel:
     frozen = {each for each in model.parameters() if not each.requires_grad}
     if placeholders:  # FSDP would cast a weight of another dtype, and can't shard a scalar.
         frozen = {each for each in frozen if each.dtype != model.dtype or not each.ndim}
-    layers = [each for each in model.decoder.modules() if isinstance(each, GradientCheckpointingLayer)]
-    for module in [*reversed(layers), model]:  # One at a time, since the whole model may not fit in fp32.
+    for module in [*reversed(model.layers), model]:  # One at a time, since the whole model may not fit in fp32.
         for parameter in module.parameters():
             if parameter.requires_grad and not isinstance(parameter, DTensor):
                 parameter.data = parameter.data.float()
@@ -117,6 +152,7 @@ def _sharded(original: LanguageModel, keep_copy: bool) -> LanguageModel:
             for name, weight in model.named_parameters():
                 if isinstance(weight, DTensor):
                     placeholders.replace(original.get_parameter(name), weight)
+    register_fsdp_forward_method(model, "score")
     return model
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from forkwise.learner.settings import OptimSettings
 from forkwise.models.language_model import LanguageModel
+from forkwise.models.memory import empty_cache
 from forkwise.models.multimodal import has_text_only_class, text_only_name
 
 
@@ -24,6 +25,7 @@ class Weights:
         self._masters = self._make_masters()
         self._reference: dict[str, Tensor] = {}
         self._optimizer = _adamw(list(self._masters.values()), optim)
+        self._is_offloaded = False
 
     def gradients(self) -> dict[str, Tensor]:
         """Returns the gradients accumulated since the last optimiser step."""
@@ -41,8 +43,12 @@ class Weights:
                 group["lr"] = lr
             self._optimizer.step()
             self.sync_model()
-        self._optimizer.zero_grad()
+        self.zero_gradients()
         return norm
+
+    def zero_gradients(self) -> None:
+        for weight in [*self._masters.values(), *self._parameters.values()]:
+            weight.grad = None
 
     @torch.no_grad()
     def sync_model(self) -> None:
@@ -54,16 +60,40 @@ class Weights:
         """Returns the tensors to checkpoint. To restore a checkpoint, write into them and then call `sync_model`."""
         return {name: {"weight": each, **self._optimizer.state[each]} for name, each in self._masters.items()}
 
+    def offload(self) -> None:
+        """Moves the optimiser's state to the host, until `onload`. It can be saved and loaded there."""
+        self._move_state(torch.device("cpu"))
+        torch.get_device_module(self.model.device).synchronize()
+        empty_cache(self.model.device)
+
+    def onload(self) -> None:
+        if self._is_offloaded:
+            self._move_state(self.model.device)
+
+    def _move_state(self, device: torch.device) -> None:
+        self._is_offloaded = device != self.model.device
+        non_blocking = self.model.device.type == "cuda"  # That goes through pinned memory, which is faster.
+        for state in self._optimizer.state.values():
+            for name, tensor in state.items():
+                if tensor.ndim:  # The optimiser decides where its step counts live.
+                    state[name] = tensor.to(device, non_blocking=non_blocking)
+        for master in self._movable_masters():
+            master.data = master.data.to(device, non_blocking=non_blocking)
+
+    def _movable_masters(self) -> list[Tensor]:
+        """In fp32, a master is the weight that the sampler uses."""
+        return [each for name, each in self._masters.items() if self._parameters[name].dtype != each.dtype]
+
     def save_reference(self) -> None:
         """Saves the current trainable weights as the reference policy. With LoRA, that is only the adapter."""
         self._reference = {name: parameter.detach().clone() for name, parameter in self._parameters.items()}
 
     @contextlib.contextmanager
-    def reference(self) -> Iterator[LanguageModel]:
-        """Yields the model with the weights from `save_reference` swapped in."""
+    def reference(self) -> Iterator[None]:
+        """Gives the model the weights from `save_reference` for a while."""
         self._swap()
         try:
-            yield self.model
+            yield
         finally:
             self._swap()
 

@@ -68,12 +68,15 @@ def load_adapter(network: Any, folder: str, count_tokens: Callable[[], int]) -> 
     return adapted
 
 
-def empty_adapter(network: Any, folder: str | None, lora: LoraSettings | None) -> Any:
-    """Returns the network with the layers of the adapter in `folder`, or else of a new one. It reads no weights."""
-    if not folder:
+def empty_adapter(network: Any, existing: Any, lora: LoraSettings | None) -> Any:
+    """Returns the network with the layers of an adapter, given its folder or config, or else with those of a new one.
+
+    It reads no weights.
+    """
+    if not existing:
         assert lora
         return add_adapter(network, lora, seed=0)
-    config = _stored_config(folder)
+    config = _stored_config(existing) if isinstance(existing, str) else existing
     if has_text_only_class(network.config) and "language_model" not in str(config.target_modules):
         _move_into_wrapper(network, config)
     config.init_lora_weights = True  # Other initialisations read the base weights.

@@ -5,6 +5,7 @@ Shapes: B batch, H query heads, G key-value heads, Q queries, D head size, Dv a 
 
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
@@ -32,6 +33,7 @@ class Attention(Protocol):
         """Takes the new tokens' query [B, H, Q, D], key [B, G, Q, D] and value [B, G, Q, Dv]. Returns [B, H, Q, Dv]."""
 
 
+@torch.compiler.disable  # A fused layer is compiled around its attention, which has kernels of its own.
 def _dispatch(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
 ) -> tuple[Tensor, None]:

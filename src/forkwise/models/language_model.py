@@ -1,6 +1,7 @@
 """A transformers model, run over prefix trees. Shapes: N tokens, L layers, E hidden size, V vocabulary."""
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -10,23 +11,24 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from forkwise.models.ancestors import Ancestors
 from forkwise.models.attention import Attention
+from forkwise.models.compiling import MIN_FUSED_TOKENS, fused
 from forkwise.models.copying import copy_modules
 from forkwise.models.multimodal import text_decoder, text_model
+from forkwise.models.overrides import overriding
 from forkwise.models.quantization import is_4bit
 from forkwise.models.scoring import score
+from forkwise.models.segments import Forest, Segment, SeparateRows
 from forkwise.models.transfer import upload
 from forkwise.models.tree import PrefixTree, TreeMask
 from forkwise.models.tree_attention import BlockwiseAttention
 from forkwise.models.trials import Trials
 from forkwise.trajectories import Indices, Tokens
 
-_LOGITS_PER_CHUNK = {"cpu": 1 << 25}
-_LOGITS_PER_CHUNK_ON_ACCELERATOR = 1 << 28
-
-
-def logit_rows(vocabulary: int, device_type: str) -> int:
-    return max(1, _LOGITS_PER_CHUNK.get(device_type, _LOGITS_PER_CHUNK_ON_ACCELERATOR) // vocabulary)
+_MEASURED_LOGITS = 1 << 25
+_SCORED_LOGIT_BYTES = 1 << 29
+"""The size of a chunk of logits in `score`. Each chunk costs a whole gradient of the LM head, so they are large."""
 
 
 class Placeholders(Protocol):
@@ -53,6 +55,10 @@ class LanguageModel(nn.Module):
         """Each attention layer's key and value shapes for one token. Empty if the model can't share prefixes."""
         self.tree_attention: Callable[[TreeMask, torch.device], Attention] = BlockwiseAttention
         """Builds the attention function for one forward pass."""
+        self.checkpoints_gradients = False
+        """Whether `score` recomputes each layer in the backward pass."""
+        self.fuses = False
+        """Whether `score` runs compiled layers."""
         self.trials = Trials()
         self.placeholders: Placeholders | None = None
         """Set while this rank keeps no whole copy of the weights."""
@@ -63,7 +69,6 @@ class LanguageModel(nn.Module):
         # SDPA, which is transformers' default, ignores a soft cap.
         is_capped = getattr(self.config, "attn_logit_softcapping", None)
         self._own_attention = "eager" if is_capped else self.config._attn_implementation
-        self._recompute = False
 
     @property
     def shares_prefixes(self) -> bool:
@@ -98,8 +103,12 @@ class LanguageModel(nn.Module):
 
     @property
     def logit_rows(self) -> int:
-        """The number of tokens in one chunk of logits."""
-        return logit_rows(self.config.vocab_size, self.device.type)
+        """How many tokens at a time should get whole distributions in fp32."""
+        return max(1, _MEASURED_LOGITS // self.config.vocab_size)
+
+    @property
+    def layers(self) -> list[nn.Module]:
+        return [each for each in self.decoder.modules() if isinstance(each, GradientCheckpointingLayer)]
 
     def whole(self, weight: Tensor) -> Tensor:
         """Returns the current value of one of the model's weights. Every rank must call it, in the same order."""
@@ -129,14 +138,6 @@ class LanguageModel(nn.Module):
         """Turns prefix sharing off, and restores the model's own attention implementation."""
         self.cache_shapes = {}
         self.decoder.set_attn_implementation(self._own_attention)
-
-    def checkpoint_gradients(self) -> None:
-        """Turns on gradient checkpointing, for the decoder layers and the logits."""
-        self._recompute = True
-        for module in self.decoder.modules():
-            # transformers' own switch acts only in training mode, which would turn dropout on.
-            if isinstance(module, GradientCheckpointingLayer):
-                vars(module)["forward"] = functools.partial(self._maybe_checkpoint, module.forward)
 
     def decode(self, tokens: Tensor, positions: Tensor, attention: Attention, *, all_layers: bool = False) -> Tensor:
         """Runs the decoder on tokens [B, N]. Returns hidden states [B, N, E], or with `all_layers` [B, N, L, E]."""
@@ -181,28 +182,56 @@ class LanguageModel(nn.Module):
 
         Each is one flat tensor, in the order of `sequences`. The entropies are 0 unless `with_entropy`.
         """
-        tree = PrefixTree([sequence[: at.max()] for sequence, at in zip(sequences, scored, strict=True)])
-        nodes = np.concatenate([path[at - 1] for path, at in zip(tree.paths, scored, strict=True)])
-        targets = np.concatenate([np.take(each, at) for each, at in zip(sequences, scored, strict=True)])
-        distinct, rows = np.unique(nodes, return_inverse=True)
-        hidden = self.hidden_states(tree).index_select(0, self.tensor(distinct))
+        [segment] = self.arrange(sequences, scored).segments(budget=sys.maxsize)
+        logprobs, entropies = self.score(segment, self.ancestors([segment]), temperature, with_entropy)
+        return logprobs, entropies
 
-        def score_chunk(chunk: Tensor, chunk_rows: Tensor, chunk_targets: Tensor) -> Tensor:
-            return score(self.logits(chunk), chunk_rows, chunk_targets, temperature, with_entropy)
+    def arrange(self, sequences: Sequence[Tokens], scored: Sequence[Indices]) -> Forest | SeparateRows:
+        """Returns the sequences in the form from which to cut segments for this model."""
+        return Forest(sequences, scored) if self.shares_prefixes else SeparateRows(sequences, scored)
 
-        chunk_of, row_in_chunk = np.divmod(rows, self.logit_rows)
-        order, sizes = chunk_of.argsort(kind="stable"), np.bincount(chunk_of).tolist()
-        rows_and_targets = self.tensor(np.stack([row_in_chunk[order], targets[order]])).split(sizes, dim=1)
-        chunks = zip(hidden.split(self.logit_rows), rows_and_targets, strict=True)
-        scores = torch.cat([self._maybe_checkpoint(score_chunk, chunk, *pairs) for chunk, pairs in chunks], dim=1)
-        scores = scores.index_select(1, self.tensor(order.argsort()))
-        return scores[0], scores[1]
+    def ancestors(self, segments: Sequence[Segment]) -> Ancestors:
+        """Returns room for the keys and values that these segments pass on."""
+        depth = max((segment.depth for segment in segments), default=0)
+        return Ancestors(self.cache_shapes, depth, self.dtype, self.device)
+
+    def score(self, segment: Segment, ancestors: Ancestors, temperature: float, with_entropy: bool) -> Tensor:
+        """Returns [2, T]: the log-probability and the entropy at each token that the segment predicts."""
+        tokens = self.tensor(segment.tokens)
+        with overriding(self._layer_forwards(segment)):
+            if mask := segment.mask:
+                attention = ancestors.before(segment, self.tree_attention(mask, self.device))
+                hidden = self.decode(tokens, self.tensor(mask.positions[None, mask.queries]), attention)
+            else:
+                hidden = self._decode(tokens, all_layers=False)
+        return self._score_in_chunks(hidden.flatten(0, 1), segment, temperature, with_entropy)
+
+    def _layer_forwards(self, segment: Segment) -> dict[nn.Module, Callable[..., Any]]:
+        forwards: dict[nn.Module, Callable[..., Any]] = {}
+        # transformers' own switch for checkpointing acts only in training mode, which would turn dropout on.
+        checkpoints = self.checkpoints_gradients and torch.is_grad_enabled()
+        for layer in self.layers:
+            if self.fuses and segment.mask and segment.tokens.size >= MIN_FUSED_TOKENS:
+                forwards[layer] = functools.partial(fused, type(layer).forward, layer)
+            if checkpoints:
+                forwards[layer] = functools.partial(checkpoint, forwards.get(layer, layer.forward), use_reentrant=False)
+        return forwards
+
+    def _score_in_chunks(self, hidden: Tensor, segment: Segment, temperature: float, with_entropy: bool) -> Tensor:
+        """Keeps only the last chunk's logits, which the backward pass needs first. It computes the others again."""
+
+        def score_chunk(chunk: Tensor, pairs: Tensor) -> Tensor:
+            return score(self.logits(chunk), pairs[0], pairs[1], temperature, with_entropy, self.fuses)
+
+        size = max(1, _SCORED_LOGIT_BYTES // (self.config.vocab_size * self.dtype.itemsize))
+        distinct, rows = np.unique(segment.rows, return_inverse=True)
+        chunk_of, row_in_chunk = np.divmod(rows, size)
+        order, counts = chunk_of.argsort(kind="stable"), np.bincount(chunk_of, minlength=1).tolist()
+        pairs = self.tensor(np.stack([row_in_chunk[order], segment.targets[order]])).split(counts, dim=1)
+        *earlier, last = zip(hidden.index_select(0, self.tensor(distinct)).split(size), pairs, strict=True)
+        scores = [checkpoint(score_chunk, *chunk, use_reentrant=False) for chunk in earlier]
+        return torch.cat([*scores, score_chunk(*last)], dim=1).index_select(1, self.tensor(order.argsort()))
 
     def _decode(self, tokens: Tensor, all_layers: bool, **arguments: Any) -> Tensor:
         output = self.decoder(tokens, use_cache=False, output_hidden_states=all_layers, **arguments)
         return torch.stack(output.hidden_states[1:], dim=2) if all_layers else output.last_hidden_state
-
-    def _maybe_checkpoint(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._recompute and torch.is_grad_enabled():
-            return checkpoint(function, *args, use_reentrant=False, **kwargs)
-        return function(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""Temporarily replaces the `forward` of some layers with faster versions, for inference only."""
+"""Temporarily replaces the `forward` of some layers, such as with faster versions."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping

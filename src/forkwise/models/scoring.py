@@ -1,20 +1,26 @@
 """Computes the log-probabilities of target tokens from logits. Shapes: R rows, T targets, V vocabulary."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-_LOGITS_IN_CACHE = 1 << 18
+from forkwise.models.compiling import MIN_FUSED_TOKENS, fused
+from forkwise.models.torch_private import FakeTensor
+
+_UNFUSED_LOGITS, _UNFUSED_LOGITS_ON_CPU = 1 << 23, 1 << 18
+"""How many logits at a time get fp32 copies, where the kernels aren't fused. On a CPU, that many fit its cache."""
 
 
-def score(logits: Tensor, rows: Tensor, targets: Tensor, temperature: float, with_entropy: bool) -> Tensor:
+def score(
+    logits: Tensor, rows: Tensor, targets: Tensor, temperature: float, with_entropy: bool, fuses: bool = False
+) -> Tensor:
     """Returns [2, T]: each target's log-probability and its row's entropy, which is 0 unless `with_entropy`.
 
     `logits` is [R, V], and `rows` [T] says which row predicts each target.
     """
-    return _Score.apply(logits, rows, targets, temperature, with_entropy)
+    return _Score.apply(logits, rows, targets, temperature, with_entropy, fuses and len(logits) >= MIN_FUSED_TOKENS)
 
 
 def entropy(distributions: Tensor) -> Tensor:
@@ -27,48 +33,69 @@ class _Score(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, logits: Tensor, rows: Tensor, targets: Tensor, temperature: float, with_entropy: bool
+        ctx: Any, logits: Tensor, rows: Tensor, targets: Tensor, temperature: float, with_entropy: bool, fuses: bool
     ) -> Tensor:
-        top_logits, top_logprobs, entropies = logits.new_zeros((3, len(logits)), dtype=torch.float32)
-        for part, scaled in _in_fp32(logits, temperature):
-            distributions = scaled.log_softmax(-1)
-            top_logits[part], top_logprobs[part] = scaled.amax(-1), distributions.amax(-1)
-            if with_entropy:
-                entropies[part] = entropy(distributions)
-        ctx.save_for_backward(logits, rows, targets, top_logits - top_logprobs, entropies)
-        ctx.temperature, ctx.with_entropy = temperature, with_entropy
+        summaries = logits.new_empty((len(logits), 3), dtype=torch.float32)
+        _by_rows(_summarize, fuses, [summaries, logits.detach()], temperature, with_entropy)
+        top_logits, log_sums, entropies = summaries.unbind(1)
+        ctx.save_for_backward(logits, rows, targets, top_logits + log_sums, entropies)
+        ctx.temperature, ctx.with_entropy, ctx.fuses = temperature, with_entropy, fuses
         # This order of operations keeps a log-probability near 0 from being lost to rounding in a large logit.
-        logprobs = logits[rows, targets].float() / temperature - top_logits[rows] + top_logprobs[rows]
+        logprobs = _scaled(logits[rows, targets], temperature) - top_logits[rows] - log_sums[rows]
         return torch.stack([logprobs, entropies[rows]])
 
     @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, None, None, None]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         logits, rows, targets, normalisers, entropies = ctx.saved_tensors
         grad_output = grad_output / ctx.temperature
         grad_logprobs, grad_entropies = grad_output.new_zeros(2, len(logits)).index_add_(1, rows, grad_output)
-
-        def through_normaliser(distributions: Tensor, at: tuple[Any, ...]) -> Tensor:
-            slopes = grad_logprobs[at]
-            if ctx.with_entropy:
-                slopes = slopes + grad_entropies[at] * (distributions + entropies[at])
-            return distributions.exp().mul_(-slopes)
-
+        by_row = torch.stack([normalisers, entropies, grad_logprobs, grad_entropies], dim=1)
         gradient = torch.empty_like(logits)
-        for part, scaled in _in_fp32(logits, ctx.temperature):
-            gradient[part] = through_normaliser(scaled - normalisers[part, None], (part, None))
+        _by_rows(_through_normaliser, ctx.fuses, [gradient, logits.detach(), by_row], ctx.temperature, ctx.with_entropy)
+
         # At a likely target, the gradient's two terms nearly cancel, so add them in fp32 before rounding.
         cells = rows * logits.shape[1] + targets
         # Repeated (row, target) pairs are summed at their first occurrence. `unique` would sync with the host.
         ordered = cells.sort().values
         first, at = torch.searchsorted(ordered, cells), ordered // logits.shape[1]
-        shared = through_normaliser(logits.flatten()[ordered].float() / ctx.temperature - normalisers[at], (at,))
-        gradient.view(-1)[cells] = shared.index_add_(0, first, grad_output[0])[first].to(gradient.dtype)
-        return gradient, None, None, None, None
+        exact = by_row.new_empty(len(cells), 1)
+        _through_normaliser(exact, logits.flatten()[ordered, None], by_row[at], ctx.temperature, ctx.with_entropy)
+        gradient.view(-1)[cells] = exact[:, 0].index_add_(0, first, grad_output[0])[first].to(gradient.dtype)
+        return gradient, None, None, None, None, None
 
 
-def _in_fp32(logits: Tensor, temperature: float) -> Iterator[tuple[slice, Tensor]]:
-    """Yields slices of rows, with their logits in fp32 divided by the temperature. On a CPU, each fits its cache."""
-    size = max(1, _LOGITS_IN_CACHE // logits.shape[1] if logits.is_cpu else len(logits))
-    for start in range(0, len(logits), size):
-        part = logits[start : start + size].float()
-        yield slice(start, start + size), part if temperature == 1 else part / temperature
+def _summarize(output: Tensor, logits: Tensor, temperature: float, with_entropy: bool) -> None:
+    """Writes [R, 3]: each row's top scaled logit, the log-sum-exp of the scaled logits less that, and the entropy."""
+    scaled = _scaled(logits, temperature)
+    top = scaled.amax(-1)
+    shifted = scaled - top[:, None]
+    weights = shifted.exp()
+    sums = weights.sum(-1)
+    entropies = sums.log() - (weights * shifted).sum(-1) / sums if with_entropy else torch.zeros_like(sums)
+    output.copy_(torch.stack([top, sums.log(), entropies], dim=1))
+
+
+def _through_normaliser(output: Tensor, logits: Tensor, by_row: Tensor, temperature: float, with_entropy: bool) -> None:
+    """Writes the part of the logits' gradient that comes through the softmax's denominator and the entropy."""
+    normalisers, entropies, slopes, grad_entropies = by_row.split(1, dim=1)
+    distributions = _scaled(logits, temperature) - normalisers
+    if with_entropy:
+        slopes = slopes + grad_entropies * (distributions + entropies)
+    output.copy_(distributions.exp_().mul_(-slopes))
+
+
+def _scaled(logits: Tensor, temperature: float) -> Tensor:
+    return logits.float() if temperature == 1 else logits.float() / temperature
+
+
+def _by_rows(kernel: Callable[..., None], fuses: bool, tensors: list[Tensor], *settings: Any) -> None:
+    """Runs a kernel on its output, the logits and any other tensors: fused, or else on a few rows at a time."""
+    if fuses:
+        fused(kernel, *tensors, *settings)
+        return
+    logits = tensors[1]
+    if isinstance(logits, FakeTensor):  # An estimate of memory would spend most of its time on these small slices.
+        return
+    size = max(1, (_UNFUSED_LOGITS_ON_CPU if logits.is_cpu else _UNFUSED_LOGITS) // logits.shape[1])
+    for parts in zip(*(each.split(size) for each in tensors), strict=True):
+        kernel(*parts, *settings)

@@ -86,13 +86,18 @@ class PromptSettings(Settings):
 
 
 class MemorySettings(Settings):
+    device_gb: PositiveFloat | None = None
+    """Use at most this many GB of the device. A dry run takes it as the size of a card that isn't here."""
     tokens: PositiveInt | None = None
-    """The token budget of a micro-batch or a prefill chunk: by default 2,048 on a CPU, else 8,192. A long
-    shared prompt may come on top of it. It never changes the gradient."""
+    """The most tokens in a micro-batch or a prefill chunk. Unset, it is chosen to fit the device."""
     cache_gb: PositiveFloat | None = None
-    """The size of the embedded sampler's KV cache, in GiB. By default 4 on a CPU, else most of the free memory."""
-    gradient_checkpointing: bool = False
-    """Recomputes each layer and the logits in the backward pass. It saves memory, and takes about a third longer."""
+    """The size of the embedded sampler's KV cache, in GiB. Unset, it is chosen to fit the device."""
+    gradient_checkpointing: bool | None = None
+    """Recomputes each layer in the backward pass, which takes about a third longer. Unset, it is on if it must be."""
+
+    @property
+    def device_bytes(self) -> float | None:
+        return self.device_gb and self.device_gb * 1e9
 
     def tokens_on(self, device_type: str) -> int:
         return self.tokens or (2048 if device_type == "cpu" else 8192)

@@ -24,13 +24,18 @@ def build_skeleton(settings: ModelSettings, source: Source, dtype: torch.dtype) 
         with torch.device("meta"):
             network = auto_class(source.config).from_config(copy.deepcopy(source.config), dtype=dtype, **arguments)
         quantized = _quantized_layers(network, source.quantization.options)
-        if source.adapter or settings.lora:
+        loaded_adapter = getattr(settings.loaded, "active_peft_config", None)
+        if source.adapter or loaded_adapter or settings.lora:
             from forkwise.models.adapters import empty_adapter  # PEFT takes seconds to import.
 
             with torch.device("meta"):
-                network = empty_adapter(network, source.adapter, settings.lora)
+                network = empty_adapter(network, source.adapter or copy.deepcopy(loaded_adapter), settings.lora)
             for weight in (each for each in network.parameters() if each.requires_grad):
                 weight.data = weight.data.to(dtype)  # PEFT skips this on the meta device.
+    if settings.loaded is not None:
+        frozen = {name for name, weight in settings.loaded.named_parameters() if not weight.requires_grad}
+        for name, weight in network.named_parameters():
+            weight.requires_grad &= name not in frozen
     model = LanguageModel(network)
     freeze_other_modalities(model.base)
     return model, quantized

@@ -1,4 +1,4 @@
-"""Every call to a private torch API. Each checks that the API exists, and otherwise falls back to public ones."""
+"""Every call to a private torch API. Where public ones can do the job, it falls back to them if the API is missing."""
 
 import contextlib
 import functools
@@ -7,6 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor as FakeTensor
+from torch._subclasses import FakeTensorMode as FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_leaves as tree_leaves
 
 
 def cpu_supports(instructions: str) -> bool:
@@ -43,3 +47,25 @@ def compiler_settings(**settings: Any) -> contextlib.AbstractContextManager[Any]
     config = getattr(getattr(torch, "_dynamo", None), "config", None)
     known = {name: value for name, value in settings.items() if hasattr(config, name)}
     return config.patch(**known) if config and known else contextlib.nullcontext()
+
+
+def without_duck_sizing() -> contextlib.AbstractContextManager[Any]:
+    """Returns a context in which torch.compile doesn't assume that sizes which are equal now will stay equal."""
+    config = getattr(torch.fx.experimental, "_config", None)
+    return config.patch(use_duck_shape=False) if config else contextlib.nullcontext()
+
+
+def before_fsdp_collectives(unit: Any, hook: Callable[[], None]) -> None:
+    """Has an FSDP unit call `hook` before each collective, once its buffers are allocated."""
+    from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather, DefaultReduceScatter
+
+    class Hooked:
+        def __init__(self, collective: Any) -> None:
+            self._collective, self.allocate = collective, collective.allocate
+
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            hook()
+            return self._collective(*args, **kwargs)
+
+    unit.set_custom_all_gather(Hooked(DefaultAllGather()))
+    unit.set_custom_reduce_scatter(Hooked(DefaultReduceScatter()))

@@ -40,7 +40,7 @@ class PrefixTree:
         self.paths = [path] * len(sequences)
         size = 0
         previous: Tokens = ()
-        for index in _depth_first(sequences):
+        for index in sorted(range(len(sequences)), key=sequences.__getitem__):
             sequence = sequences[index]
             shared = shared_length(previous, sequence)
             new = np.arange(size, size + len(sequence) - shared)
@@ -56,7 +56,7 @@ class PrefixTree:
 
     def ancestors(self, nodes: Indices) -> Indices:
         """Returns the nodes together with all their ancestors, in increasing order. `nodes` must be sorted."""
-        earlier = np.arange(nodes[-1] + 1)
+        earlier = np.flatnonzero(self.ends[: nodes[-1] + 1] > nodes[0])
         return earlier[nodes[np.searchsorted(nodes, earlier)] < self.ends[earlier]]
 
     def mask(self, nodes: Indices | None = None) -> TreeMask:
@@ -77,35 +77,3 @@ def count_nodes(sequences: Sequence[Tokens]) -> int:
     """Returns the number of nodes in the sequences' prefix tree, without building it."""
     pairs = itertools.pairwise([(), *sorted(sequences)])
     return sum(len(sequence) - shared_length(previous, sequence) for previous, sequence in pairs)
-
-
-def pack(
-    sequences: Sequence[Tokens], budget: int, *, shared: bool = True, prompts: Sequence[int] | None = None
-) -> list[list[int]]:
-    """Groups sequences into batches of at most `budget` tokens, and returns each batch's indices.
-
-    A batch costs the nodes in its prefix tree or, if not `shared`, its padded size. A sequence that is over the budget
-    gets a batch to itself.
-
-    `prompts` are the sequences' prompt lengths. To avoid recomputing a long prompt for every response, a batch that
-    shares P prompt tokens may hold up to P + min(P, budget) tokens.
-    """
-    order = _depth_first(sequences) if shared else sorted(range(len(sequences)), key=lambda i: len(sequences[i]))
-    batches: list[list[int]] = []
-    cost = shared_prompt = 0
-    for index in order:
-        sequence, prompt = sequences[index], prompts[index] if prompts and shared else 0
-        if batches and shared:
-            common = shared_length(sequences[batches[-1][-1]], sequence)
-            cost, shared_prompt = cost + len(sequence) - common, min(shared_prompt, common, prompt)
-        elif batches:
-            cost = len(sequence) * (len(batches[-1]) + 1)
-        if not batches or cost > max(budget, shared_prompt + min(shared_prompt, budget)):
-            batches.append([])
-            cost, shared_prompt = len(sequence), prompt
-        batches[-1].append(index)
-    return batches
-
-
-def _depth_first(sequences: Sequence[Tokens]) -> list[int]:
-    return sorted(range(len(sequences)), key=sequences.__getitem__)

@@ -14,12 +14,8 @@ from forkwise.models.quantization import is_4bit
 from forkwise.models.settings import ModelSettings
 
 
-def copy_user_model(settings: ModelSettings, *, own_weights: bool) -> tuple[Any, torch.device]:
-    """Returns a copy of the user's model that is safe to patch with hooks and attention, and the device for it.
-
-    The copy shares weight memory with the original wherever device and dtype allow. With `own_weights`, trainable
-    weights are always copied.
-    """
+def placement(settings: ModelSettings) -> tuple[torch.device, torch.dtype]:
+    """Returns where the user's model trains, and in which dtype. Raises a UserError if it can't."""
     original = settings.loaded
     if hasattr(original, "peft_config") and not hasattr(original, "get_base_model"):
         raise UserError("The model's adapter was added by transformers. Load it with peft.PeftModel.from_pretrained.")
@@ -31,7 +27,16 @@ def copy_user_model(settings: ModelSettings, *, own_weights: bool) -> tuple[Any,
     if is_quantized and device != original.device:
         raise UserError(f"A loaded 4-bit model can't move from {original.device} to {device}. Load it there.")
     keeps_dtype = settings.dtype == "auto" and original.dtype in (torch.float32, torch.bfloat16)
-    dtype = original.dtype if keeps_dtype else pick_dtype(settings.dtype, device)
+    return device, original.dtype if keeps_dtype else pick_dtype(settings.dtype, device)
+
+
+def copy_user_model(settings: ModelSettings, *, own_weights: bool) -> tuple[Any, torch.device]:
+    """Returns a copy of the user's model that is safe to patch with hooks and attention, and the device for it.
+
+    The copy shares weight memory with the original wherever device and dtype allow. With `own_weights`, trainable
+    weights are always copied.
+    """
+    original, (device, dtype) = settings.loaded, placement(settings)
 
     def convert(weight: Tensor) -> Tensor:
         own_dtype = dtype if dtype != original.dtype and weight.is_floating_point() else weight.dtype

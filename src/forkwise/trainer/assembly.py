@@ -11,8 +11,9 @@ from forkwise.rollouts.base import Strategy
 from forkwise.samplers.frozen_policy import release_frozen_policies
 from forkwise.samplers.policy import Policy
 from forkwise.trainer.folder import RunFolder
+from forkwise.trainer.job_inputs import model_settings
 from forkwise.trainer.method import methods_of
-from forkwise.trainer.resources import Resources, model_settings
+from forkwise.trainer.resources import Resources
 from forkwise.trainer.sampling import needs_whole_model
 from forkwise.trainer.sources import OnlineSource, Source
 from forkwise.trainer.trained_policy import TrainedPolicy
@@ -47,6 +48,11 @@ class Assembly:
         order = order_of(self.problems, config.data, config.seed)
         return OnlineSource(config, self.problems, order, self.strategy, self.resources.grader, self.policies, credits)
 
+    def make_room_to_sample(self) -> None:
+        if self.resources.plan.offloads:
+            for policy in self.trained.values():
+                policy.learner.weights.offload()
+
     def release_samplers(self) -> None:
         for policy in self.policies.values():
             policy.sampler.release()
@@ -60,12 +66,15 @@ class Assembly:
 
 def assemble(resources: Resources, folder: RunFolder) -> Assembly:
     config, model, policy = resources.config, resources.model, resources.policy
-    keep_copy = needs_whole_model(config)
-    learner = learner_for(model, config.loss, config.optim, config.memory, config.sampling, keep_copy=keep_copy)
+    plan, keep_copy = resources.plan, needs_whole_model(config)
+    if plan.offloads:  # The optimiser's state starts on the device, where it may not fit beside a server that is awake.
+        policy.sampler.release()
+    learner = learner_for(model, config.loss, config.optim, plan.memory, config.sampling, keep_copy=keep_copy)
     main = TrainedPolicy(model_settings(config), model, policy, config.credit, learner)
     problems = resources.train.problems if resources.train else ()
     assembly = Assembly(resources, folder, problems, config.rollout, {MAIN_POLICY: policy}, {MAIN_POLICY: main})
     for method in methods_of(config):
+        assembly.make_room_to_sample()
         method.assemble(assembly)
     main.credit = LengthShaped(main.credit, config.length, config.sampling.max_tokens)
     assembly.release_samplers()  # A resumed run starts with empty caches, and must match this one.

@@ -91,6 +91,7 @@ class Trainer:
 
     def _publish(self) -> None:
         """Gives the samplers the latest weights. It waits until they are needed, so a dead server can't undo a step."""
+        self._assembly.make_room_to_sample()
         for policy in self._assembly.trained.values():
             scheduling.alongside(functools.partial(policy.publish, self.run.step))
 

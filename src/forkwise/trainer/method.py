@@ -58,7 +58,7 @@ class Method:
         """Raises a UserError for data, a tokenizer or stored files that the method can't train with."""
 
     def outline(self, outline: Outline) -> None:
-        """Stands in for `assemble` in a dry run: adds the method's models and tokens, and makes its checks."""
+        """Adds the models and tokens that `assemble` will add, so that the run can be fitted to its device."""
 
     def assemble(self, assembly: Assembly) -> None:
         """Wraps, replaces or adds parts of the run."""

@@ -1,5 +1,6 @@
-"""Outlines a run for a dry run, as `assembly.py` puts a real one together: its models, and their token counts."""
+"""Outlines a run before it starts, as `assembly.py` puts a real one together: its models, and their token counts."""
 
+import heapq
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -17,10 +18,13 @@ from forkwise.signals.direction import Direction
 from forkwise.signals.judge import Judge
 from forkwise.signals.lens import Lens
 from forkwise.trainer.folder import RunFolder
+from forkwise.trainer.job_inputs import JobInputs, model_settings
 from forkwise.trainer.method import methods_of
-from forkwise.trainer.resources import JobInputs, model_settings
 from forkwise.trainer.sampling import needs_whole_model
 from forkwise.trajectories import MAIN_POLICY, Problem
+
+_MEASURED_PROMPTS = 1024
+"""Only the prompts with the most characters are tokenised, since a million would take minutes."""
 
 
 @dataclass
@@ -30,7 +34,7 @@ class Outline:
     inputs: JobInputs
     folder: RunFolder
     prompts: list[int]
-    """The length of each training prompt, longest first."""
+    """The lengths of the longest training prompts, longest first."""
     problems: int
     """The most problems in an epoch."""
     workloads: dict[str, Workload] = field(default_factory=dict)
@@ -54,8 +58,8 @@ class Outline:
 def outline_of(config: Config, inputs: JobInputs, folder: RunFolder) -> Outline:
     """Raises a UserError for whatever a method would refuse as it assembles the run, if that needs no weights."""
     chat, strategy = inputs.chat, config.rollout
-    prompts = _lengths(inputs.train.problems if inputs.train else (), chat)
-    outline = Outline(inputs, folder, prompts, len(prompts))
+    problems = inputs.train.problems if inputs.train else ()
+    outline = Outline(inputs, folder, _lengths(problems, chat), len(problems))
 
     count, limit = config.problems_per_step, config.sampling.max_tokens
     size = getattr(strategy, "group_size", Independent().group_size)  # A user's strategy may not say.
@@ -92,4 +96,5 @@ def _runs_model_locally(config: Config, main: Workload) -> bool:
 
 
 def _lengths(problems: Sequence[Problem], chat: ChatFormat) -> list[int]:
-    return sorted((len(chat.encode(problem.prompt)) for problem in problems), reverse=True)
+    longest = heapq.nlargest(_MEASURED_PROMPTS, (each.prompt for each in problems), key=lambda prompt: len(str(prompt)))
+    return sorted((len(chat.encode(prompt)) for prompt in longest), reverse=True)

@@ -8,6 +8,7 @@ import torch
 
 from forkwise import distributed
 from forkwise.config.schema import Config
+from forkwise.footprint.estimate import Plan
 from forkwise.models.chat import ChatFormat
 from forkwise.models.language_model import LanguageModel
 from forkwise.models.settings import ModelSettings
@@ -20,14 +21,16 @@ from forkwise.samplers.vllm.startup import open_servers
 
 @contextlib.contextmanager
 def choose_sampler(
-    config: Config, model: ModelSettings, chat: ChatFormat
+    config: Config, model: ModelSettings, chat: ChatFormat, plan: Plan
 ) -> Iterator[Callable[[LanguageModel], Sampler]]:
     """Yields a factory for the sampler. vLLM servers start now, so that a bad one fails before weights load."""
     if not (vllm := config.vllm):
-        yield functools.partial(EmbeddedSampler, chat=chat, memory=config.memory, repeatable=config.repeatable)
+        yield functools.partial(
+            EmbeddedSampler, chat=chat, memory=plan.memory, repeatable=config.repeatable, pool=plan.pool
+        )
         return
     with open_servers(vllm, server_requirements(config, model, chat)) as servers:
-        yield functools.partial(VllmSampler, servers, vllm, chat=chat, memory=config.memory)
+        yield functools.partial(VllmSampler, servers, vllm, chat=chat, memory=plan.memory)
 
 
 def needs_whole_model(config: Config) -> bool:
@@ -43,7 +46,7 @@ def server_requirements(config: Config, model: ModelSettings, chat: ChatFormat) 
 
 
 def _learners_gpu(device: str) -> int | None:
-    """Finds its index without starting CUDA, which would take memory that a server may be about to measure."""
+    """Returns its index, or None if the learner is not on CUDA."""
     kind, _, index = device.partition(":")
     if kind == "cuda" or (kind == "auto" and torch.cuda.is_available()):
         return int(index) if index.isdecimal() else distributed.local_rank()

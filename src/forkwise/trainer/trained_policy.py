@@ -17,7 +17,7 @@ from forkwise.samplers.policy import Policy
 from forkwise.trainer.tensor_files import write_folder
 from forkwise.trajectories import Sample
 
-_TO_SAVE_MEMORY = "Lower memory.tokens, set memory.gradient_checkpointing=true, or train an adapter: model.lora=true."
+_TO_SAVE_MEMORY = "The smallest micro-batches don't fit. Free some of the device, or train an adapter: model.lora=true."
 
 
 @dataclass

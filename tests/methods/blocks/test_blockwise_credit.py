@@ -7,7 +7,7 @@ import pytest
 from forkwise import Block, metrics
 from forkwise.credit.group import GroupCredit
 from forkwise.credit.tree import TreeCredit
-from forkwise.learner.micro_batches import Totals, into_micro_batches, weigh
+from forkwise.learner.mini_batches import MiniBatch, Totals, weigh
 from forkwise.methods.blocks.credit import Blockwise
 from forkwise.methods.blocks.formats import Confidence
 from forkwise.tasks.math.task import MathTask
@@ -128,9 +128,7 @@ def test_the_loss_is_the_weighted_sum_of_block_means_averaged_over_responses():
     members = [rollout([1, -0.1, 2], lengths=(7, 2, 1)), rollout([0, -0.5, 1], lengths=(2, 4, 3))]
     [samples] = rule("group", "group", weights=(1, 0.5, 2)).assign([group(*members)])
     samples = [replace(sample, prompt_tokens=(index,)) for index, sample in enumerate(samples)]
-    [whole] = into_micro_batches(
-        weigh(samples, Totals.of(samples), "response", 99, skip_zero_advantage=False), 999, shared=True
-    )
+    whole = MiniBatch.of(weigh(samples, Totals.of(samples), "response", 99, skip_zero_advantage=False))
     expected = [1 / 7] * 7 + [0.5 / 2] * 2 + [2] + [1 / 2] * 2 + [0.5 / 4] * 4 + [2 / 3] * 3
     assert whole.loss_weights == pytest.approx(np.array(expected) / 2)
 

@@ -19,6 +19,7 @@ from forkwise.samplers.embedded.engine import Limits
 from forkwise.samplers.embedded.fast_paths import FastPaths
 from forkwise.samplers.embedded.paged_attention import CpuPagedAttention, PagedAttention
 from forkwise.samplers.embedded.paged_engine import PagedEngine
+from forkwise.samplers.embedded.pool_size import PoolPlan
 from forkwise.samplers.embedded.sampler import EmbeddedSampler
 from tests import plain
 from tests.samplers.embedded import fake_cuda_graphs
@@ -78,11 +79,13 @@ def test_replays_give_the_eager_results_as_rows_come_and_go(family, attention, c
     assert sum(graph.replays > 1 for graph in cuda.graphs) >= 3
 
 
-def sampler(model, tokenizer, graphs=False, **options):
+def sampler(model, tokenizer, graphs=False, keeps_pool=False):
     """Returns a sampler with CUDA's fast paths, as far as a CPU can run them."""
     paths = FastPaths(WholeTable, CudaGraphs if graphs else None, [fused_norms])
     with mock.patch("forkwise.samplers.embedded.sampler.choose_fast_paths", return_value=paths):
-        return EmbeddedSampler(model, plain.chat(tokenizer), MemorySettings(cache_gb=1e-4), **options)
+        return EmbeddedSampler(
+            model, plain.chat(tokenizer), MemorySettings(cache_gb=1e-4), pool=PoolPlan(stays=keeps_pool)
+        )
 
 
 def sampled(sampler):

@@ -11,23 +11,25 @@ from forkwise.models.settings import ModelSettings
 from forkwise.samplers.embedded.sampler import EmbeddedSampler
 from forkwise.samplers.policy import Policy
 from forkwise.trainer.assembly import Assembly
+from forkwise.trainer.job_inputs import model_settings
 from forkwise.trainer.outline import Outline
-from forkwise.trainer.resources import model_settings
+from forkwise.trainer.planning import fuse_if_it_pays
 from forkwise.trainer.trained_policy import TrainedPolicy
 
 
 def add_hinter(hints: HintSettings, assembly: Assembly) -> None:
-    config, reasoner = assembly.resources.config, assembly.main
+    config, plan, reasoner = assembly.resources.config, assembly.resources.plan, assembly.main
     settings, chat = _settings_and_chat(hints, config)
     if not hints.frozen:
         check_trainable(settings, hints.optim or config.optim)
     model = load_model(settings, config.seed + 1, share_with=reasoner.model)
-    sampler = EmbeddedSampler(model, chat, config.memory, repeatable=config.repeatable)
+    sampler = EmbeddedSampler(model, chat, plan.memory, repeatable=config.repeatable, pool=plan.pool)
     policy = assembly.policies[HINTER] = Policy(sampler, chat, hints.sampling, config.seed)
     if hints.frozen:
         assembly.frozen[HINTER] = model
     else:
-        learner = learner_for(model, hints.loss, hints.optim or config.optim, config.memory, hints.sampling)
+        fuse_if_it_pays(model, assembly.resources.workloads.get(HINTER))
+        learner = learner_for(model, hints.loss, hints.optim or config.optim, plan.memory, hints.sampling)
         assembly.trained[HINTER] = TrainedPolicy(settings, model, policy, hints.credit, learner)
 
 

@@ -1,4 +1,4 @@
-"""What an offline run samples and trains on, for a dry run."""
+"""What an offline run samples and trains on."""
 
 import heapq
 from collections.abc import Iterable, Iterator

@@ -3,6 +3,7 @@
 import itertools
 import threading
 import weakref
+from dataclasses import replace
 from typing import ClassVar
 
 from forkwise.models.chat import ChatFormat
@@ -16,13 +17,10 @@ from forkwise.samplers.embedded.engine import Engine, Limits, Results
 from forkwise.samplers.embedded.fast_paths import choose_fast_paths
 from forkwise.samplers.embedded.paged_engine import PagedEngine
 from forkwise.samplers.embedded.plain_engine import PlainEngine
+from forkwise.samplers.embedded.pool_size import PoolPlan, is_elastic, sampler_limits
 from forkwise.scheduling import Batcher
 from forkwise.trajectories import Floats
 
-_GIB = 2**30
-_CPU_CACHE_BYTES = 4 * _GIB
-_WORKING_BYTES = 6 * _GIB
-"""Accelerator memory reserved beside the KV cache, for prefill activations, a chunk of logits and CUDA graphs."""
 _MAX_STEPS_PER_CALL = 8
 """Engine steps between checks for new requests. With fewer, switching threads would slow a small model down."""
 
@@ -39,11 +37,9 @@ class EmbeddedSampler(Sampler):
         memory: MemorySettings,
         repeatable: bool | None = None,
         *,
-        keeps_pool: bool = False,
+        pool: PoolPlan | None = None,
     ) -> None:
-        """With `keeps_pool`, the pool and the captured graphs stay allocated through an update."""
-        self._model, self._chat, self._memory = model, chat, memory
-        self.keeps_pool = keeps_pool
+        self._model, self._chat, self._memory, self._pool = model, chat, memory, pool or PoolPlan()
         self._paths = choose_fast_paths(model, chat)
         self._started: Engine | None = None
         self._addresses: list[int] = []
@@ -70,7 +66,7 @@ class EmbeddedSampler(Sampler):
 
     def release(self) -> None:
         with self._lock:
-            if self._started and self.keeps_pool:
+            if self._started and self._pool.stays:
                 self._started.reset()
                 self._overrides = None
             else:
@@ -78,8 +74,13 @@ class EmbeddedSampler(Sampler):
 
     def free_pool(self) -> None:
         """Frees the pool and the graphs now, and at every later release."""
-        self.keeps_pool = False
+        self._pool = replace(self._pool, stays=False)
         self.release()
+
+    @classmethod
+    def free_pools(cls) -> None:
+        for sampler in list(cls._all):
+            sampler.free_pool()
 
     def close(self) -> None:
         self.free_pool()
@@ -133,32 +134,7 @@ class EmbeddedSampler(Sampler):
         device = self._model.device
         # Samplers that have yet to start on this device, such as a hinter's, get equal shares.
         sharing = sum(each._model.device == device and not each._started for each in self._all)
-        free = free_bytes(device) if is_elastic(self._memory, device.type) else 0
-        return sampler_limits(self._model, self._chat.context, self._memory, device.type, free, max(1, sharing))
-
-
-def is_elastic(memory: MemorySettings, device_type: str) -> bool:
-    """Returns whether the cache is sized from the device's free memory."""
-    return device_type != "cpu" and not memory.cache_gb
-
-
-def sampler_limits(
-    model: LanguageModel, context: int, memory: MemorySettings, device_type: str, free: float, sharing: int
-) -> Limits:
-    """Returns an engine's limits. If its cache is elastic, `sharing` samplers divide `free` bytes among them."""
-    if is_elastic(memory, device_type):
-        size = max(0.9 * free - _WORKING_BYTES, 0.4 * free) / sharing
-    else:
-        size = memory.cache_gb * _GIB if memory.cache_gb else _CPU_CACHE_BYTES
-    tokens, rows = int(size / cache_bytes_per_token(model)), 256 if device_type == "cpu" else 512
-    if not memory.cache_gb:  # Don't allocate more than a small model could ever fill.
-        tokens = min(tokens, 2 * rows * context)
-    return Limits(tokens, memory.tokens_on(device_type), rows)
-
-
-def cache_bytes_per_token(model: LanguageModel) -> int:
-    if model.shares_prefixes:
-        values = sum(key.numel() + value.numel() for key, value in model.cache_shapes.values())
-    else:  # An upper bound, since the model manages its own cache.
-        values = 2 * model.config.num_hidden_layers * model.config.hidden_size
-    return values * model.dtype.itemsize
+        free = free_bytes(device, self._memory.device_bytes) if is_elastic(self._memory, device.type) else 0
+        return sampler_limits(
+            self._model, self._chat.context, self._memory, self._pool, device.type, free, max(1, sharing)
+        )

@@ -12,7 +12,7 @@ from forkwise.models.settings import ModelSettings
 from forkwise.samplers.base import SamplingSettings
 from forkwise.samplers.vllm.endpoint import exact_modes
 from forkwise.samplers.vllm.protocol import Models, ServerInfo
-from forkwise.samplers.vllm.settings import VllmSettings
+from forkwise.samplers.vllm.settings import SHARED_GPU_SHARE, VllmSettings
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 """The values that `--max-lora-rank` accepts."""
@@ -95,7 +95,7 @@ class ServerRequirements:
             flags += ["--max-loras", str(1 + self.max_staleness)]
         if self.gpu is not None:
             flags += ["--weight-transfer-config", json.dumps({"backend": "ipc" if self.shares_gpu else "nccl"})]
-        flags += ["--enable-sleep-mode", "--gpu-memory-utilization", "0.5"] * self.shares_gpu
+        flags += ["--enable-sleep-mode", "--gpu-memory-utilization", str(SHARED_GPU_SHARE)] * self.shares_gpu
         flags += ["--dtype", self.dtype] * (self.dtype != "auto")
         flags += ["--revision", str(self.revision)] * bool(self.revision)
         flags += ["--trust-remote-code"] * self.trust_remote_code

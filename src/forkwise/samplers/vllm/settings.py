@@ -1,5 +1,6 @@
 """The `[vllm]` table."""
 
+import re
 import shlex
 from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
@@ -17,6 +18,7 @@ from pydantic import (
 
 from forkwise.settings import Settings, one_or_many
 
+SHARED_GPU_SHARE = 0.5
 _DEFAULT_URLS = ("http://127.0.0.1:8000",)
 
 
@@ -63,6 +65,14 @@ class VllmSettings(Settings):
     """The most concurrent requests from one process, across all servers. Each uses a file descriptor."""
     sleep: bool = False
     """Makes servers that you started free their GPU memory during each update, so they can share the learner's GPU."""
+
+    @property
+    def gpu_share(self) -> float:
+        """The share of the learner's GPU that a server takes while it is awake."""
+        if not (self.sleep or self.start is True):
+            return 0
+        given = re.findall(r"--gpu[-_]memory[-_]utilization[ =](\d*\.?\d+)", " ".join(self.args))
+        return float(given[-1]) if given else SHARED_GPU_SHARE
 
     @field_validator("start", mode="before")
     @classmethod

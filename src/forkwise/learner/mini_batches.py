@@ -1,13 +1,12 @@
-"""Splits a mini-batch into micro-batches that fit the token budget, without changing its gradient."""
+"""Turns samples into a mini-batch, whose loss doesn't depend on how it is divided among ranks and micro-batches."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from forkwise.models.tree import pack
 from forkwise.trajectories import Floats, Indices, Sample, Tokens
 
 
@@ -25,8 +24,8 @@ class WeightedSample(NamedTuple):
 
 
 @dataclass(frozen=True)
-class MicroBatch:
-    """Samples that go through the model together. The flat arrays have an entry for each trained token."""
+class MiniBatch:
+    """One rank's samples of an optimiser update. The flat arrays have an entry for each trained token."""
 
     sequences: list[Tokens]
     positions: list[Indices]
@@ -38,9 +37,19 @@ class MicroBatch:
     samples: Indices
     """The index in `sequences` that each token belongs to."""
 
+    @classmethod
+    def of(cls, samples: Sequence[WeightedSample]) -> "MiniBatch":
+        def flat(arrays: Iterable[Floats]) -> Floats:
+            return np.concatenate([np.empty(0), *arrays])
 
-PADDING = MicroBatch([(0, 0)], [np.array([1])], np.zeros(1), np.zeros(1), np.zeros(1), np.array([0]))
-"""A dummy micro-batch with zero gradient. A rank that has run out of work runs it to join FSDP's collectives."""
+        return cls(
+            sequences=[each.sequence for each in samples],
+            positions=[len(sample.prompt_tokens) + at for sample, at, _ in samples],
+            advantages=flat(sample.advantages[at] for sample, at, _ in samples),
+            sampler_logprobs=flat(sample.logprobs[at] for sample, at, _ in samples),
+            loss_weights=flat(sample.weights[at] / denominator for sample, at, denominator in samples),
+            samples=np.repeat(np.arange(len(samples)), [len(each.trained) for each in samples]),
+        )
 
 
 class Totals(NamedTuple):
@@ -87,20 +96,3 @@ def assign_to_ranks(sizes: Sequence[int], world_size: int) -> list[int]:
         ranks[index] = lightest = loads.index(min(loads))
         loads[lightest] += sizes[index]
     return ranks
-
-
-def into_micro_batches(samples: Sequence[WeightedSample], budget: int, *, shared: bool) -> list[MicroBatch]:
-    prompts = [len(each.sample.prompt_tokens) for each in samples]
-    parts = pack([each.sequence for each in samples], budget, shared=shared, prompts=prompts)
-    return [_collate([samples[index] for index in part]) for part in parts]
-
-
-def _collate(part: list[WeightedSample]) -> MicroBatch:
-    return MicroBatch(
-        sequences=[each.sequence for each in part],
-        positions=[len(sample.prompt_tokens) + at for sample, at, _ in part],
-        advantages=np.concatenate([sample.advantages[at] for sample, at, _ in part]),
-        sampler_logprobs=np.concatenate([sample.logprobs[at] for sample, at, _ in part]),
-        loss_weights=np.concatenate([sample.weights[at] / denominator for sample, at, denominator in part]),
-        samples=np.repeat(np.arange(len(part)), [len(at) for _, at, _ in part]),
-    )

@@ -1,0 +1,99 @@
+"""Carries keys and values from one segment to the next, and their gradients back.
+
+Shapes: G key-value heads, P tokens on the path, N tokens in the segment, D head size.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from forkwise.models.attention import Attention, Layer
+from forkwise.models.segments import Segment
+from forkwise.models.transfer import upload
+
+
+class _Path(NamedTuple):
+    """One layer's keys or values along a path from the root, by position: [1, G, P, D]."""
+
+    states: Tensor
+    gradients: Tensor
+    """The sum so far over each token's descendants, in fp32."""
+
+
+class _Cut(NamedTuple):
+    """Where a segment meets the path."""
+
+    depth: int
+    continued: Tensor
+    positions: slice
+    """The positions of the `continued` tokens."""
+
+
+class Ancestors:
+    """Holds one path of up to `depth` tokens. Segments must use it in the order that `Forest` gives."""
+
+    def __init__(
+        self,
+        shapes: Mapping[nn.Module, tuple[torch.Size, torch.Size]],
+        depth: int,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        """Has room for gradients only if they are enabled."""
+        trained = depth if torch.is_grad_enabled() else 0
+
+        def path(heads: int, size: int) -> _Path:
+            states = torch.empty(1, heads, depth, size, dtype=dtype, device=device)
+            return _Path(states, states.new_zeros(1, heads, trained, size, dtype=torch.float32))
+
+        self._paths = {module: (path(*key), path(*value)) for module, (key, value) in shapes.items()} if depth else {}
+        self._device = device
+
+    def before(self, segment: Segment, attend: Attention) -> Attention:
+        """Returns the segment's attention, which puts its ancestors' keys and values before its own.
+
+        Without gradients, the continued tokens then join the path. With them, they leave it, with their gradients.
+        """
+        assert segment.mask
+        positions = segment.mask.positions[segment.depth + segment.continued]
+        on_path = slice(positions[0], positions[-1] + 1) if len(positions) else slice(0)
+        cut = _Cut(segment.depth, upload(segment.continued, self._device), on_path)
+        join = _Join.apply if torch.is_grad_enabled() else _join_and_store
+
+        def attention(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            if segment.depth or len(segment.continued):
+                keys, values = self._paths[layer.module]
+                key, value = join(key, keys, cut), join(value, values, cut)
+            return attend(layer, query, key, value)
+
+        return attention
+
+
+def _join(own: Tensor, path: _Path, cut: _Cut) -> Tensor:
+    return torch.cat([path.states[:, :, : cut.depth], own], dim=2)
+
+
+def _join_and_store(own: Tensor, path: _Path, cut: _Cut) -> Tensor:
+    joined = _join(own, path, cut)
+    path.states[:, :, cut.positions] = own.index_select(2, cut.continued)
+    return joined
+
+
+class _Join(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, own: Tensor, path: _Path, cut: _Cut) -> Tensor:
+        ctx.path, ctx.cut = path, cut
+        return _join(own, path, cut)
+
+    @staticmethod
+    def backward(ctx: Any, grad_joined: Tensor) -> tuple[Tensor, None, None]:
+        gradients, (depth, continued, positions) = ctx.path.gradients, ctx.cut
+        grad_own = grad_joined[:, :, depth:]
+        if len(continued):
+            # The segment's own ancestors may hold these positions by now, so take the gradients out first.
+            grad_own = grad_own.index_add(2, continued, gradients[:, :, positions].to(grad_own.dtype))
+            gradients[:, :, positions].zero_()
+        gradients[:, :, :depth].add_(grad_joined[:, :, :depth])
+        return grad_own, None, None

@@ -1,0 +1,78 @@
+"""Fits a run to its device before the weights load, as a dry run does, and says what it chose."""
+
+import dataclasses
+
+from forkwise import distributed, terminal
+from forkwise.config.schema import Config
+from forkwise.errors import UserError
+from forkwise.footprint.advice import advise, describe_advice, size_text
+from forkwise.footprint.device import Device, find_device
+from forkwise.footprint.estimate import Estimator, Job, Plan
+from forkwise.footprint.workload import Parts, Workload
+from forkwise.learner.budget import describe_micro_batches
+from forkwise.models.classifier import count_parameters
+from forkwise.models.fusion import fusion_pays, try_fusion
+from forkwise.models.hardware import current
+from forkwise.models.language_model import LanguageModel
+from forkwise.rewards.reward_model import RewardModel
+from forkwise.trainer.outline import Outline
+
+_AMPLE_BYTES_PER_PARAMETER = 128
+"""A CPU with this much memory needs no estimate: it is several times what training takes with the default settings."""
+
+
+def job_of(config: Config, outline: Outline, ranks: int, local_ranks: int) -> Job:
+    device, share = find_device(outline.main.model, local_ranks), 0.0
+    if config.vllm and device.type == "cuda":
+        share = config.vllm.gpu_share
+        if not config.vllm.start and device.available and device.total:  # The user's server has taken it already.
+            device = dataclasses.replace(device, available=min(device.total, device.available + share * device.total))
+    return Job(outline.workloads, config.memory, device, ranks, _reward_models(config, device), share)
+
+
+def plan_run(config: Config, outline: Outline) -> Plan:
+    """Raises a UserError, with the settings that would help, if the run can't fit. All ranks get the same plan."""
+    job, estimator = job_of(config, outline, distributed.world_size(), distributed.local_world_size()), Estimator()
+    devices = distributed.all_gather(job.device)
+    job = dataclasses.replace(job, device=min(devices, key=lambda each: each.available or 0))
+    if job.device.type == "cpu" and not config.memory.device_gb:
+        parameters = sum(estimator.size_of(each.model, job.device).parameters for each in job.workloads.values())
+        if _AMPLE_BYTES_PER_PARAMETER * parameters < job.device.host:
+            estimator.check(job)
+            return Plan(config.memory)
+    estimate = estimator.estimate(job)
+    if estimate.fits is False:
+        assert estimate.available is not None
+        verdict = (
+            f"The job needs an estimated {size_text(estimate.peak)} of {job.device.name}, "
+            f"and {size_text(estimate.available)} are available."
+        )
+        raise UserError("\n".join([verdict, *describe_advice(advise(estimator, job)), "--dry-run shows each part."]))
+    return estimate.plan
+
+
+def fuse_if_it_pays(model: LanguageModel, workload: Workload | None) -> None:
+    groups = workload.training.groups if workload and workload.training else []
+    if fusion_pays(model, sum(each.prompt + each.response * each.size for each in groups) // distributed.world_size()):
+        with terminal.progress(lambda: "Compiling the update"), current(model.device):
+            try_fusion(model)
+
+
+def describe_plan(plan: Plan, device_type: str) -> str:
+    memory = plan.memory
+    line = f"Training in {describe_micro_batches(memory.tokens_on(device_type), bool(memory.gradient_checkpointing))}."
+    if plan.offloads:
+        return f"{line} The optimiser's state waits on the host during sampling."
+    return f"{line} The KV cache stays allocated during updates." if plan.pool.stays else line
+
+
+def _reward_models(config: Config, device: Device) -> Parts:
+    """Returns the weights of each reward model that shares the policy's device."""
+    models = {
+        each.name: each.model_settings(config.model) for each in config.reward.scorers if isinstance(each, RewardModel)
+    }
+    return {
+        f"{name}: weights": count_parameters(model) * device.dtype_of(model).itemsize
+        for name, model in models.items()
+        if model.device.partition(":")[0] in ("auto", device.type)
+    }
