@@ -37,10 +37,6 @@ class WholeTable(PagedAttention):
 
 @pytest.fixture
 def cuda(monkeypatch):
-    # On a CPU, sampling inspects the probabilities to avoid a sort, which a capture would forbid.
-    monkeypatch.setattr(
-        "forkwise.samplers.embedded.token_sampling._ranked", lambda each, *_: each.sort(descending=True)[0]
-    )
     cuda = fake_cuda_graphs.Cuda()
     cuda.install(monkeypatch)
     return cuda

@@ -69,7 +69,8 @@ class Batch:
         self.rows, self._running[row] = np.append(self.rows, row), state
         self.positions[row], self._last_tokens[row] = len(state.tokens) - 1, state.tokens[-1]
         self._counts[row], self._limits[row] = count, limit
-        self._distributions[row] = sampling.temperature, sampling.top_p, sampling.top_k, sampling.min_p
+        top_k = sampling.top_k if sampling.top_k < len(self._is_end) else 0  # The whole vocabulary needs no ranking.
+        self._distributions[row] = sampling.temperature, sampling.top_p, top_k, sampling.min_p
         self._tokens[row, :count], self._logprobs[row, :count] = state.generated, state.logprobs
         self._uniforms[row, :limit] = np.random.default_rng(state.request.seed).random((limit, 2), np.float32)
         self._has_stops[row], self._ended[row] = bool(sampling.stop), False

@@ -1,4 +1,4 @@
-"""Samples tokens from logits, with no host sync on an accelerator. Shapes: R rows, V vocabulary."""
+"""Samples tokens from logits, with no host sync and no sort of the vocabulary. Shapes: R rows, V vocabulary."""
 
 from typing import NamedTuple
 
@@ -9,19 +9,24 @@ from torch.nn.functional import pad
 from forkwise.trajectories import Floats
 
 _BLOCK = 256
+_PROBABILITY_BITS = 30
+"""In fp32, a number from 0 to 1 has zeros in its two leading bits."""
 
 
 class SamplingFlags(NamedTuple):
-    """Whether any row is greedy, any uses top-p or top-k, and any uses min-p. Work that no row needs is skipped."""
+    """What any of the rows needs. Work that no row needs is skipped."""
 
     argmax: bool
-    truncation: bool
+    top_k: int
+    """The largest."""
+    top_p_alone: bool
     min_p: bool
 
     @classmethod
     def of(cls, parameters: Floats) -> "SamplingFlags":
         temperature, top_p, top_k, min_p = parameters.T[:4]
-        return cls(bool((temperature == 0).any()), bool(((top_p < 1) | (top_k > 0)).any()), bool(min_p.any()))
+        top_p_alone = (top_p < 1) & (top_k == 0)
+        return cls(bool((temperature == 0).any()), int(top_k.max()), bool(top_p_alone.any()), bool(min_p.any()))
 
 
 def sample_tokens(logits: Tensor, parameters: Tensor, flags: SamplingFlags) -> Tensor:
@@ -32,7 +37,9 @@ def sample_tokens(logits: Tensor, parameters: Tensor, flags: SamplingFlags) -> T
     """
     temperature, top_p, top_k, min_p, *uniforms = parameters.split(1, dim=1)
     probabilities = (logits.float() / temperature.where(temperature > 0, 1)).softmax(-1)
-    allowed = _truncate(probabilities, top_p, top_k.long()) if flags.truncation else probabilities
+    allowed = probabilities
+    if flags.top_k or flags.top_p_alone:
+        allowed = allowed.where(allowed >= _cutoff(probabilities, top_p, top_k, flags), 0)
     if flags.min_p:
         allowed = allowed.where(allowed >= min_p * allowed.amax(-1, keepdim=True), 0)
     if spare := -allowed.shape[-1] % _BLOCK:
@@ -53,20 +60,40 @@ def _inverse_cdf(weights: Tensor, uniforms: Tensor) -> Tensor:
     return (sums >= (1 - uniforms) * sums.amax(-1, keepdim=True)).byte().argmax(-1, keepdim=True)
 
 
-def _truncate(probabilities: Tensor, top_p: Tensor, top_k: Tensor) -> Tensor:
-    ranked = _ranked(probabilities, top_p, top_k)
-    sums = ranked.cumsum(-1)
-    max_kept = top_k.where(top_k > 0, ranked.shape[-1]).clamp(max=ranked.shape[-1])
-    mass = top_p * sums.gather(1, max_kept - 1).where(top_k > 0, 1)
-    kept = (sums - ranked < mass).sum(-1, keepdim=True).minimum(max_kept)
-    threshold = ranked.gather(1, (kept - 1).clamp(min=0))  # `kept` is 0 if the probabilities are NaN.
-    return probabilities * (probabilities >= threshold.where((top_p < 1) | (top_k > 0), 0))
+def _cutoff(probabilities: Tensor, top_p: Tensor, top_k: Tensor, flags: SamplingFlags) -> Tensor:
+    """Returns the least probability [R, 1] that top-k and top-p keep."""
+    cutoff = torch.zeros_like(top_p)
+    if flags.top_p_alone:
+        cutoff = _nucleus_cutoff(probabilities, top_p).where(top_p < 1, cutoff)
+    if flags.top_k:
+        ranked = probabilities.topk(min(flags.top_k, probabilities.shape[-1])).values
+        sums, max_kept = ranked.cumsum(-1), top_k.long().clamp(1, ranked.shape[-1])
+        kept = (sums - ranked < top_p * sums.gather(1, max_kept - 1)).sum(-1, keepdim=True).minimum(max_kept)
+        last = (kept - 1).clamp(min=0)  # `kept` is 0 if the probabilities are NaN.
+        cutoff = ranked.gather(1, last).where(top_k > 0, cutoff)
+    return cutoff
 
 
-def _ranked(probabilities: Tensor, top_p: Tensor, top_k: Tensor) -> Tensor:
-    """Returns each row's probabilities in descending order. It may omit a tail that top-p and top-k would drop."""
-    if probabilities.is_cpu:  # On a CPU, a full sort is slow and checking the result needs no sync.
-        top = probabilities.topk(min(max(int(top_k.max()), _BLOCK), probabilities.shape[-1])).values
-        if ((top_k > 0) | (top_p == 1) | (top.sum(-1, keepdim=True) >= top_p)).all():
-            return top
-    return probabilities.sort(descending=True).values
+def _nucleus_cutoff(probabilities: Tensor, top_p: Tensor) -> Tensor:
+    """Returns the largest probability such that those at least as large add up to `top_p`, or else 0.
+
+    This is a radix selection. Probabilities are ordered as their bits are, so a histogram of the mass by the leading
+    bits finds those of the cutoff, and then one within that bin finds the next.
+    """
+    rows, vocabulary = probabilities.shape
+    digit_bits = 15 if vocabulary > 100_000 else 10  # Fewer passes, where a histogram is small beside a row.
+    bins, bits = 1 << digit_bits, probabilities.view(torch.int32)
+    # A bin's values have one exponent, so in fp64 they add up exactly, in whatever order a GPU takes them.
+    masses = probabilities.to(torch.float32 if probabilities.is_mps else torch.float64, copy=True)
+    missing, found = top_p.to(masses.dtype), bits.new_zeros(rows, 1)
+    for shift in range(_PROBABILITY_BITS - digit_bits, -1, -digit_bits):
+        digits = (bits >> shift).bitwise_and_(bins - 1)  # The mask also keeps a NaN's digits in range.
+        histogram = masses.new_zeros(rows, bins).scatter_add_(1, digits.long(), masses)
+        from_top = pad(histogram.flip(1).cumsum_(1), (1, 0))
+        bins_above = (from_top[:, 1:-1] < missing).sum(1, keepdim=True)
+        digit = (bins - 1 - bins_above).int()
+        found |= digit << shift
+        if shift:
+            missing = missing - from_top.gather(1, bins_above)
+            masses.masked_fill_(digits != digit, 0)
+    return found.view(torch.float32)
