@@ -112,6 +112,7 @@ def test_a_training_step_seldom_waits_for_the_device(method, simulate, job):
     assert not uploads
     decoding, reading = (syncs.pop(("download", file), 0) for file in (DECODE_STEP, "samplers/embedded/engine.py"))
     assert decoding == sum(count for name, count in line.items() if name.endswith("decode_steps"))
+    assert syncs.pop(("_local_scalar_dense", "models/merged_adapter.py"), 0) == ("lora" in method)  # Its trial.
     assert reading <= 4  # At most one for each root, or each problem's hints.
     assert syncs.total() <= 2 * sum(count for name, count in line.items() if name.endswith("updates")), syncs
 
@@ -150,7 +151,8 @@ def counted_decode_steps(lengths, **sampling):
 
 
 @pytest.mark.parametrize(
-    "sampling", [{}, {"temperature": 0}, {"top_p": 0.9, "top_k": 20, "min_p": 0.1}, {"stop": ("never",)}]
+    "sampling",
+    [{}, {"temperature": 0}, {"top_p": 0.9}, {"top_p": 0.9, "top_k": 20, "min_p": 0.1}, {"stop": ("never",)}],
 )
 def test_a_decode_step_waits_only_for_its_tokens(sampling, simulate):
     steps = simulate(counted_decode_steps, [2, 3, 4], **sampling)

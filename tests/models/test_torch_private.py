@@ -34,7 +34,7 @@ def test_a_packed_linear_matches_its_layer(bias, has_private_api):
     if has_private_api and not can_pack(linear):
         pytest.skip("needs oneDNN on an x86 CPU")
     with torch.inference_mode():
-        torch.testing.assert_close(torch_private.packed_linear(linear)(inputs), linear(inputs))
+        torch.testing.assert_close(torch_private.packed_linear(linear.weight, linear.bias)(inputs), linear(inputs))
 
 
 def test_compiled_code_gives_the_same_results_and_only_recompiles_more(has_private_api):

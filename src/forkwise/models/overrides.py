@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from forkwise.models.trials import noise_like, relative_error
 
-Overrides = Mapping[nn.Module, Callable[[Tensor], Tensor]]
+Overrides = Mapping[nn.Module, Callable[..., Tensor]]
 
 
 @contextlib.contextmanager

@@ -24,6 +24,6 @@ def packed_bytes(modules: Iterable[nn.Module]) -> int:
     return size if supported and size <= _MAX_BYTES else 0
 
 
-def packed_linears(model: nn.Module) -> Overrides:
+def packed_linears(modules: Iterable[nn.Module]) -> Overrides:
     """Returns an override for each linear layer. They copy the weights, so rebuild them after an update."""
-    return {each: packed_linear(each) for each in model.modules() if type(each) is nn.Linear}
+    return {each: packed_linear(each.weight, each.bias) for each in modules if type(each) is nn.Linear}

@@ -27,13 +27,13 @@ def softmax_backward(grad_output: Tensor, weights: Tensor) -> Tensor:
     return weights * (grad_output - (grad_output * weights).sum(-1, keepdim=True))
 
 
-def packed_linear(linear: nn.Linear) -> Callable[[Tensor], Tensor]:
-    """Returns the layer's forward function, using a copy of its weight that is prepacked for oneDNN."""
+def packed_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """Returns a linear layer's forward function, using a copy of its weight that is prepacked for oneDNN."""
     ops = torch.ops.mkldnn
     if not (hasattr(ops, "_reorder_linear_weight") and hasattr(ops, "_linear_pointwise")):
-        return functools.partial(nn.functional.linear, weight=linear.weight, bias=linear.bias)
-    weight, bias, product = ops._reorder_linear_weight(linear.weight.detach(), 64), linear.bias, ops._linear_pointwise
-    return lambda inputs: product.default(inputs, weight, bias, "none", [], "")
+        return functools.partial(nn.functional.linear, weight=weight, bias=bias)
+    packed, product = ops._reorder_linear_weight(weight.detach(), 64), ops._linear_pointwise.default
+    return lambda inputs: product(inputs, packed, bias, "none", [], "")
 
 
 def mark_dynamic(tensor: Tensor, dims: Sequence[int]) -> None:

@@ -12,6 +12,7 @@ import torch
 import forkwise
 from forkwise import metrics
 from forkwise.models.fused_norms import fused_norms
+from forkwise.models.merged_adapter import MergedAdapter, mergeable_layers
 from forkwise.models.settings import MemorySettings
 from forkwise.samplers.base import GenerationRequest, SamplingSettings
 from forkwise.samplers.embedded.cuda_graphs import CudaGraphs
@@ -21,12 +22,12 @@ from forkwise.samplers.embedded.paged_attention import CpuPagedAttention, PagedA
 from forkwise.samplers.embedded.paged_engine import PagedEngine
 from forkwise.samplers.embedded.pool_size import PoolPlan
 from forkwise.samplers.embedded.sampler import EmbeddedSampler
-from tests import plain
+from tests import architectures, plain
 from tests.samplers.embedded import fake_cuda_graphs
 
 pytestmark = pytest.mark.usefixtures("small_pages")
 
-KINDS = [{}, {}, {"temperature": 0}, {"temperature": 0.7, "top_p": 0.9, "top_k": 20, "min_p": 0.1}]
+KINDS = [{}, {"top_p": 0.8}, {"temperature": 0}, {"temperature": 0.7, "top_p": 0.9, "top_k": 20, "min_p": 0.1}]
 
 
 class WholeTable(PagedAttention):
@@ -77,7 +78,9 @@ def test_replays_give_the_eager_results_as_rows_come_and_go(family, attention, c
 
 def sampler(model, tokenizer, graphs=False, keeps_pool=False):
     """Returns a sampler with CUDA's fast paths, as far as a CPU can run them."""
-    paths = FastPaths(WholeTable, CudaGraphs if graphs else None, [fused_norms])
+    layers = mergeable_layers(model.modules())
+    merged = MergedAdapter(layers, packs=False) if layers else None
+    paths = FastPaths(WholeTable, CudaGraphs if graphs else None, [fused_norms], merged)
     with mock.patch("forkwise.samplers.embedded.sampler.choose_fast_paths", return_value=paths):
         return EmbeddedSampler(
             model, plain.chat(tokenizer), MemorySettings(cache_gb=1e-4), pool=PoolPlan(stays=keeps_pool)
@@ -111,6 +114,40 @@ def test_graphs_outlast_an_update_if_the_pool_and_the_weights_stay(keeps_pool, u
     replaying.refresh()
     assert sampled(replaying) == sampled(sampler(model, tokenizer)) != before
     assert len(cuda.graphs) == captures * recorded > 0
+
+
+def test_graphs_follow_a_merged_adapter_until_it_fails_its_trial(cuda, random_model, tokenizer, monkeypatch):
+    model = architectures.load(random_model(), lora=True)
+    replaying = sampler(model, tokenizer, graphs=True, keeps_pool=True)
+    before, recorded = sampled(replaying), len(cuda.graphs)
+    for tolerance, captures in [(1e-3, 1), (-1, 2)]:
+        monkeypatch.setattr("forkwise.samplers.embedded.fast_paths.kernel_tolerance", lambda _, at=tolerance: at)
+        architectures.nudged(model)
+        replaying.refresh()
+        assert sampled(replaying) == sampled(sampler(model, tokenizer)) != before
+        assert len(cuda.graphs) == captures * recorded
+
+
+class Cascading(WholeTable):
+    """Reads the table through its plan, so that a stale plan gives wrong results."""
+
+    plans = 0
+
+    @classmethod
+    def plan(cls, table):
+        cls.plans += 1
+        return [table[:, :1].copy()]
+
+    def __init__(self, pool, table, positions, plan):
+        super().__init__(pool, torch.cat([*plan, table[:, 1:]], dim=1), positions)
+
+
+def test_a_plan_is_made_only_when_rows_come_or_go_and_reaches_the_graph(cuda, tokenizer):
+    model, requests = plain.pair("llama", tokenizer)[0], traffic(5)
+    expected = serve(engine(model, tokenizer), requests)
+    with metrics.collect() as tally:
+        assert serve(engine(model, tokenizer, Cascading, graphs=True), requests) == expected
+    assert len(requests) <= Cascading.plans < 2 * len(requests) < tally.counts["decode_steps"]
 
 
 def test_a_kept_pool_holds_nothing_of_earlier_weights(tokenizer):

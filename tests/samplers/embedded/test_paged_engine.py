@@ -56,8 +56,9 @@ def prompts(count, length):
 
 @pytest.mark.parametrize("seed", range(6))
 @torch.inference_mode()
-def test_any_traffic_in_any_pool_gets_the_plain_engines_answers(seed, paged, models, tokenizer):
+def test_any_traffic_in_any_pool_gets_the_plain_engines_answers(seed, paged, models, tokenizer, monkeypatch):
     """Requests arrive between steps, and fork finished ones. A low temperature makes rows write duplicate pages."""
+    monkeypatch.setattr("forkwise.samplers.embedded.paged_attention._MIN_SAVED_ON_CPU", 1 + seed % 3)
     rng, ends = np.random.default_rng(seed), range(12)
     engine = paged(rng.integers(14, 40), rng.integers(2, 12), ends, rng.integers(3, 30))
     known, pins, requests, results = prompts(2, 9), [Pin(), Pin(), None], [], {}

@@ -4,10 +4,13 @@ import subprocess
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
+from forkwise.samplers.embedded.cascade import plan_cascade
 from tests import without_gpu
+from tests.samplers.embedded.test_cascade import forked_table
 
 CONSUMER_SHARED_MEMORY = 99 * 1024
 SIZES = [(8, 8), (64, 64), (80, 96), (96, 80), (128, 128), (192, 128), (256, 256), (512, 512), (512, 64), (8, 256)]
@@ -97,6 +100,23 @@ def test_splits_merge_to_one_softmax(interpret, lengths, window, sinks):
     assert_matches(interpret(kernel, *arguments), arguments)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_rows_that_read_shared_pages_together_match_plain_attention(interpret, seed):
+    choose, generator = random.Random(seed).choice, torch.Generator().manual_seed(seed)
+    dtype, window = (torch.float32, torch.bfloat16)[seed % 2], [None, 70, 3, 200][seed]
+    rows, groups, members, page_size = [(5, 2, 3, 16), (19, 1, 3, 16), (6, 1, 1, 128)][seed % 3]
+    table = forked_table(np.random.default_rng(seed), rows, prompt_pages=5, own_pages=3)
+    cascade = [torch.from_numpy(each) for each in plan_cascade(table, shares_all=True)]
+    table = torch.from_numpy(table)
+    lengths = (table.count_nonzero(1) * page_size - torch.randint(page_size, [rows], generator=generator)).clamp(min=1)
+    shapes = (rows, groups * members, 24), (table.max() + 1, groups, 24, page_size)
+    query, keys = (torch.randn(shape, generator=generator).to(dtype) for shape in shapes)
+    values = torch.randn(len(keys), groups, page_size, 8, generator=generator).to(dtype)
+    sinks = choose([None, torch.linspace(-2, 6, groups * members).to(dtype)])
+    arguments = query, keys, values, table, lengths, 0.4, window, choose([None, 2.0]), sinks
+    assert_matches(interpret(kernel, *arguments, cascade), arguments)
+
+
 def test_scores_far_below_zero_keep_their_weights(interpret):
     query, keys, *rest = paged([300])
     query[..., 0], keys[:, :, 0] = -16, 16
@@ -123,14 +143,16 @@ def test_offsets_pass_32_bits(interpret, tmp_path):
     assert_matches(interpret(kernel_at_the_end_of_a_huge_pool, tmp_path, *arguments), arguments)
 
 
-def launched(capability, dtype, members, sizes, extras=False, rows=4, width=512):
+def launched(capability, dtype, members, sizes, extras=False, rows=4, width=512, shares=True):
     """Returns the kernels that a call launches. On the meta device, reading the lengths on the host would fail."""
     with torch.device("meta"):
         query = torch.empty(rows, 8 * members, sizes[0], dtype=dtype)
         keys, values = torch.empty(9, 8, sizes[0], 64, dtype=dtype), torch.empty(9, 8, 64, sizes[1], dtype=dtype)
         table, lengths = torch.empty(rows, width, dtype=torch.int32), torch.empty(rows, dtype=torch.int64)
         options = (4096, 50.0, torch.empty(8 * members, dtype=dtype)) if extras else (None, None, None)
-    return without_gpu.compiled(capability, kernel, query, keys, values, table, lengths, 0.1, *options)
+        shapes = [rows, rows, rows, (64 + rows // 2, 5)] if shares else []
+        cascade = [torch.empty(shape, dtype=torch.int32) for shape in shapes]
+    return without_gpu.compiled(capability, kernel, query, keys, values, table, lengths, 0.1, *options, cascade)
 
 
 def machine_code(folder, *launch):
@@ -149,19 +171,25 @@ def machine_code(folder, *launch):
     ("capability", "dtype", "members", "sizes", "extras"),
     [
         (90, torch.bfloat16, 2, (128, 128), False),
-        (90, torch.bfloat16, 7, (80, 96), True),
+        (89, torch.bfloat16, 7, (80, 96), True),
         (90, torch.bfloat16, 32, (512, 512), False),
         (80, torch.bfloat16, 32, (256, 256), True),
         (80, torch.float32, 1, (8, 8), False),
         (89, torch.float32, 32, (512, 512), False),
+        (120, torch.bfloat16, 4, (128, 128), True),
     ],
     ids=str,
 )
 def test_machine_code_suits_the_gpu(in_compiler, tmp_path, capability, dtype, members, sizes, extras):
-    attend, merge = in_compiler(machine_code, tmp_path, capability, dtype, members, sizes, extras)
-    for each in (attend, merge):
+    shared, own, merge = in_compiler(machine_code, tmp_path, capability, dtype, members, sizes, extras)
+    for each in (shared, own, merge):
         assert each.shared <= CONSUMER_SHARED_MEMORY
         assert each.spilled <= 64
+    for each in (shared, own):
+        assert_streams_its_tiles(each, dtype)
+
+
+def assert_streams_its_tiles(attend, dtype):
     # Keys and values are copied asynchronously, 16 bytes at a time. Only the page's number is narrower.
     assert len(re.findall(r"cp\.async\.cg\.shared\.global.*, 0x10", attend.ptx)) >= 2
     assert not re.search(r"ld\.global\S*\.b16", attend.ptx)
@@ -172,13 +200,13 @@ def test_machine_code_suits_the_gpu(in_compiler, tmp_path, capability, dtype, me
         assert not re.search(r"mma\.|\.tf32", attend.ptx)
 
 
-def count_variants():
-    shapes = [(1, 512), (3, 1), (16, 33), (128, 512), (512, 640)]
+def count_variants(shares):
+    shapes = [(rows, width, shares) for rows, width in [(1, 512), (3, 1), (16, 33), (128, 512), (512, 640)]]
     return len({each.hash for shape in shapes for each in launched(90, torch.bfloat16, 2, (128, 128), False, *shape)})
 
 
 def test_one_variant_of_each_kernel_serves_any_rows_and_table(in_compiler):
-    assert in_compiler(count_variants) == 2
+    assert (in_compiler(count_variants, False), in_compiler(count_variants, True)) == (2, 3)
 
 
 def sampled_with_the_kernel(family):

@@ -4,7 +4,7 @@ Shapes: R rows, W pages per row.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 
 from forkwise.models.language_model import LanguageModel
+from forkwise.models.overrides import Overrides, overriding
 from forkwise.samplers.embedded.batch import PADDING_INPUTS
+from forkwise.samplers.embedded.experts import capturable_experts
 from forkwise.samplers.embedded.kv_pool import KVPool
 from forkwise.samplers.embedded.paged_attention import PagedAttention
 from forkwise.samplers.embedded.token_sampling import SamplingFlags, sample_tokens
@@ -24,8 +26,7 @@ Recorder = Callable[[Step], Step]
 
 
 class _Bucket(NamedTuple):
-    inputs: Tensor
-    table: Tensor
+    buffers: list[Tensor]
     run: Step
 
 
@@ -34,9 +35,15 @@ class DecodeStep:
         self, model: LanguageModel, pool: KVPool, attention: type[PagedAttention], record: Recorder | None
     ) -> None:
         self._model, self._pool, self._attention, self._record = model, pool, attention, record
-        self._buckets: dict[tuple[int, int, SamplingFlags], _Bucket] = {}
+        self._buckets: dict[tuple[int, int, int, SamplingFlags], _Bucket] = {}
+        self._experts = capturable_experts(model.text_model.modules()) if record else {}
+        self._plan: Sequence[Indices] | None = None
         # Padding is expensive on a CPU, so buckets are close together. On an accelerator, a new shape costs more.
         self._bits = 5 if model.device.type == "cpu" else 2
+
+    def forget_plan(self) -> None:
+        """Must be called whenever a row joins or leaves the batch."""
+        self._plan = None
 
     def __call__(self, inputs: Floats, table: Indices) -> Floats:
         """Returns the next tokens and their log-probabilities [2, R], given the page table [R, W]. It syncs once."""
@@ -47,14 +54,17 @@ class DecodeStep:
         padded_inputs = np.tile(np.array(PADDING_INPUTS, dtype=np.float32), (rows, 1))
         padded_table = np.zeros((rows, width), dtype=table.dtype)
         padded_inputs[:count], padded_table[:count] = inputs, table[:, :width]
+        if self._plan is None:
+            self._plan = self._attention.plan(padded_table)
 
-        if bucket := self._buckets.get(key := (rows, width, SamplingFlags.of(inputs[:, 2:]))):
-            bucket.inputs.copy_(torch.from_numpy(padded_inputs), non_blocking=True)
-            bucket.table.copy_(torch.from_numpy(padded_table), non_blocking=True)
+        arrays, flags = [padded_inputs, padded_table, *self._plan], SamplingFlags.of(inputs[:, 2:])
+        if bucket := self._buckets.get(key := (rows, width, len(arrays), flags)):
+            for buffer, array in zip(bucket.buffers, arrays, strict=True):
+                buffer.copy_(torch.from_numpy(array), non_blocking=True)
         else:
-            buffers = self._model.tensor(padded_inputs), self._model.tensor(padded_table)
-            step = functools.partial(_forward, self._model, self._pool, self._attention, *buffers, key[2])
-            bucket = self._buckets[key] = _Bucket(*buffers, self._record(step) if self._record else step)
+            buffers = [self._model.tensor(array) for array in arrays]
+            step = functools.partial(_forward, self._model, self._pool, self._attention, self._experts, buffers, flags)
+            bucket = self._buckets[key] = _Bucket(buffers, self._record(step) if self._record else step)
         return bucket.run().cpu().numpy()[:, :count]
 
 
@@ -62,13 +72,15 @@ def _forward(
     model: LanguageModel,
     pool: KVPool,
     attention: type[PagedAttention],
-    inputs: Tensor,
-    table: Tensor,
+    experts: Overrides,
+    buffers: Sequence[Tensor],
     flags: SamplingFlags,
 ) -> Tensor:
     """Runs one step. It is idempotent, so a recorder may call it to warm up."""
+    inputs, table, *plan = buffers
     tokens, positions = inputs[:, 0].long(), inputs[:, 1].long()
-    hidden = model.decode(tokens[:, None], positions[:, None], attention(pool, table, positions))
+    with overriding(experts):
+        hidden = model.decode(tokens[:, None], positions[:, None], attention(pool, table, positions, plan))
     return sample_tokens(model.logits(hidden[:, 0]), inputs[:, 2:], flags)
 
 

@@ -1,7 +1,8 @@
 """Chooses the sampler's kernels for a device, by checking each against its reference implementation."""
 
 import functools
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import cast
 
@@ -14,6 +15,7 @@ from forkwise.models.chat import ChatFormat
 from forkwise.models.fused_norms import fused_norms
 from forkwise.models.hardware import inference_on
 from forkwise.models.language_model import LanguageModel
+from forkwise.models.merged_adapter import MergedAdapter, load_time_error, mergeable_layers
 from forkwise.models.overrides import Overrides, override_error, overriding
 from forkwise.models.packed_linears import can_pack, packed_linears
 from forkwise.models.trials import kernel_tolerance, noise_like, relative_error
@@ -22,9 +24,12 @@ from forkwise.samplers.embedded import kv_pool
 from forkwise.samplers.embedded.cuda_graphs import CudaGraphs, without_syncs
 from forkwise.samplers.embedded.decode_step import Recorder
 from forkwise.samplers.embedded.engine import Limits, Results
+from forkwise.samplers.embedded.experts import capturable_experts, experts_error
 from forkwise.samplers.embedded.paged_attention import CpuPagedAttention, PagedAttention, TritonPagedAttention
 from forkwise.samplers.embedded.paged_engine import PagedEngine
 from forkwise.trajectories import Tokens
+
+logger = logging.getLogger(__name__)
 
 KERNELS: dict[str, tuple[str, type[PagedAttention]]] = {
     "cpu": ("in-place paged attention", CpuPagedAttention),
@@ -32,25 +37,37 @@ KERNELS: dict[str, tuple[str, type[PagedAttention]]] = {
 }
 _TRIAL_PAGES = 12
 
+Overrider = Callable[[Iterable[nn.Module]], Overrides]
+
 
 @dataclass
 class FastPaths:
     attention: type[PagedAttention] = PagedAttention
     recorder: Callable[[torch.device], Recorder] | None = None
-    overriders: list[Callable[[nn.Module], Overrides]] = field(default_factory=list)
+    overriders: list[Overrider] = field(default_factory=list)
+    merged_adapter: MergedAdapter | None = None
 
     def overrides(self, model: LanguageModel) -> Overrides:
         """Builds the layer overrides for the model's current weights."""
-        return {module: forward for make in self.overriders for module, forward in make(model.text_model).items()}
+        merged: Overrides = {}
+        if self.merged_adapter:
+            merged, error = self.merged_adapter.merge()
+            if not error <= kernel_tolerance(model.dtype):
+                logger.debug("These weights are sampled without merging the adapter, which was off by %.2g.", error)
+                merged = {}
+        unused = {inner for layer in merged for inner in layer.modules()}
+        modules = [each for each in model.text_model.modules() if each not in unused]
+        return {**merged, **{module: forward for make in self.overriders for module, forward in make(modules).items()}}
 
 
-def choose_fast_paths(model: LanguageModel, chat: ChatFormat) -> FastPaths:
+def choose_fast_paths(model: LanguageModel, chat: ChatFormat, merges_adapter: bool = True) -> FastPaths:
     """Returns the fast paths that pass their trials. If even the portable paged cache fails, turns off sharing."""
     paths, trials, device = FastPaths(), model.trials, model.device
     tolerance, logprob_tolerance = kernel_tolerance(model.dtype), 2e-3 if model.dtype == torch.float32 else 0.25
+    modules = list(model.text_model.modules())
 
-    def try_overrides(name: str, reference: str, make: Callable[[nn.Module], Overrides]) -> None:
-        if trials.passes(name, reference, lambda: override_error(make(model.text_model)), tolerance):
+    def try_overrides(name: str, reference: str, make: Overrider) -> None:
+        if trials.passes(name, reference, lambda: override_error(make(modules)), tolerance):
             paths.overriders.append(make)
 
     with inference_on(device):
@@ -62,16 +79,28 @@ def choose_fast_paths(model: LanguageModel, chat: ChatFormat) -> FastPaths:
             return paths
         if can_pack(model.text_model):
             try_overrides("packed linears", "plain linears", packed_linears)
-        if fused_norms(model.text_model):
+        if fused_norms(modules):
             try_overrides("fused RMSNorm", "the model's own norms", fused_norms)
+        if merges_adapter and (layers := mergeable_layers(modules)):
+            packs = packed_linears in paths.overriders
+            if trials.passes("a merged adapter", "PEFT's layers", lambda: load_time_error(layers, packs), tolerance):
+                paths.merged_adapter = MergedAdapter(layers, packs)
         if model.shares_prefixes and device.type in KERNELS:
             name, kernel = KERNELS[device.type]
             if trials.passes(name, "gathered pages", lambda: _kernel_error(model, kernel), tolerance):
                 paths.attention = kernel
-        if model.shares_prefixes and device.type == "cuda":
-            replays = trials.passes("CUDA graphs", "eager steps", lambda: _replay_error(model, chat, paths), tolerance)
-            paths.recorder = CudaGraphs if replays else None
+        if model.shares_prefixes and device.type == "cuda" and _graphs_pass(model, chat, paths):
+            paths.recorder = CudaGraphs
     return paths
+
+
+def _graphs_pass(model: LanguageModel, chat: ChatFormat, paths: FastPaths) -> bool:
+    trials, tolerance = model.trials, kernel_tolerance(model.dtype)
+    experts = capturable_experts(model.text_model.modules())
+    if experts and not trials.passes("experts in graphs", "the model's own", lambda: experts_error(experts), tolerance):
+        return False
+    unmerged = replace(paths, merged_adapter=None)  # It would cost a whole copy, and has only plain linears.
+    return trials.passes("CUDA graphs", "eager steps", lambda: _replay_error(model, chat, unmerged), tolerance)
 
 
 def _decode(
@@ -118,22 +147,29 @@ def _replay_error(model: LanguageModel, chat: ChatFormat, paths: FastPaths) -> f
 def _kernel_error(model: LanguageModel, kernel: type[PagedAttention]) -> float:
     """Returns a kernel's largest error over each kind of layer, on random inputs.
 
-    One row is long enough to be split across programs, and to exceed the sliding window.
+    Some rows are long enough to be split across programs, and to exceed the sliding window. They share nested prefixes.
     """
     size, random = kv_pool.PAGE_SIZE, torch.Generator().manual_seed(0)
     noise = functools.partial(noise_like, random=random)
     pool = kv_pool.KVPool(model, _TRIAL_PAGES * size)
-    table = model.tensor(torch.randint(1, _TRIAL_PAGES, (3, 24), generator=random, dtype=torch.int32))
-    positions = model.tensor([1, size, 21 * size + 2])
+    # Every row goes through the pool's pages in turn, and skips some where it forks from the third row.
+    forks, columns = np.array([0, 0, 24, 13, 18])[:, None], np.arange(24)
+    skipped = np.where(columns >= forks, np.arange(1, 6)[:, None], 0)
+    pages = (1 + (columns + skipped) % _TRIAL_PAGES).astype(np.int32)
+    table, plan = model.tensor(pages), [model.tensor(each) for each in kernel.plan(pages, shares_all=True)]
+    positions = model.tensor(np.array([0, 1, 21, 14, 18]) * size + [1, 0, 2, 3, 1])
     errors: dict[tuple[object, ...], float] = {}
 
     def compare(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if (kind := (layer.window, query.shape, key.shape, value.shape)) not in errors:
-            for pages in pool.layers[layer.module]:
-                pages.copy_(noise(pages))
+            for cached in pool.layers[layer.module]:
+                cached.copy_(noise(cached))
             scaled = noise(query) / (layer.scale * query.shape[-1] ** 0.5)  # Makes the scores' std 1.
             inputs = layer._replace(window=layer.window and 10 * size + 3), scaled, noise(key), noise(value)
-            errors[kind] = relative_error(*(each(pool, table, positions)(*inputs) for each in (kernel, PagedAttention)))
+            expected = PagedAttention(pool, table, positions)(*inputs)
+            together = kernel(pool, table, positions, plan)(*inputs)
+            alone = kernel(pool, table[:3], positions[:3])(inputs[0], *(each[:3] for each in inputs[1:]))
+            errors[kind] = max(relative_error(together, expected), relative_error(alone, expected[:3]))
         return value.new_zeros(*query.shape[:3], value.shape[-1])
 
     tokens = torch.ones_like(positions)[:, None]

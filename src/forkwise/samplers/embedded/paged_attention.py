@@ -3,17 +3,23 @@
 Shapes: R rows, W pages per row, P tokens per page, H query heads, G key-value heads, D head size.
 """
 
+from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from forkwise.models.attention import Layer
+from forkwise.samplers.embedded.cascade import plan_cascade, shared_runs
 from forkwise.samplers.embedded.kv_pool import KVPool, LayerPages, Slots
+from forkwise.trajectories import Indices
 
 _MAX_GATHERED = 1 << 27
 """The most elements that the reference implementation copies out of the pool at once."""
+_MIN_SAVED_ON_CPU = 256
+"""The page reads that a shared run must save, to pay for its own operators. Measured on two x86 cores."""
 
 
 class PagedAttention:
@@ -22,9 +28,17 @@ class PagedAttention:
     ignores_table_width: ClassVar[bool] = False
     """Whether the cost depends only on the rows' lengths, so that the page table needn't be trimmed."""
 
-    def __init__(self, pool: KVPool, table: Tensor, positions: Tensor) -> None:
+    @staticmethod
+    def plan(table: Indices, shares_all: bool = False) -> Sequence[Indices]:
+        """Plans which pages rows read together: those where it pays, or for a trial, all that they share.
+
+        The arrays hold until a row joins or leaves, and their shapes depend on the number of rows alone.
+        """
+        return ()
+
+    def __init__(self, pool: KVPool, table: Tensor, positions: Tensor, plan: Sequence[Tensor] = ()) -> None:
         """`table` [R, W] holds each row's page indices, and `positions` [R] the position of its new token."""
-        self._pool, self._table, self._lengths = pool, table, positions + 1
+        self._pool, self._table, self._lengths, self._plan = pool, table, positions + 1, plan
         pages = table.gather(1, positions[:, None] // pool.page_size)[:, 0]
         self._new = Slots(pages.long(), positions % pool.page_size)
         self._biases: dict[int | None, Tensor] = {}
@@ -77,27 +91,76 @@ class _Bags(NamedTuple):
     value_offsets: Tensor
 
 
-class CpuPagedAttention(PagedAttention):
-    """Reads only the pages in use, in place. `embedding_bag` computes each matmul as a weighted sum of page rows."""
+class _SharedPages(NamedTuple):
+    """Pages that several rows read together."""
 
-    def __init__(self, pool: KVPool, table: Tensor, positions: Tensor) -> None:
-        super().__init__(pool, table, positions)
-        self._bags: dict[tuple[object, ...], _Bags] = {}
+    rows: Tensor
+    positions: slice
+    key_rows: Tensor
+    """The rows of the pool's keys that make up [G, D, tokens]."""
+    value_pages: Tensor
+    """The matrices of the pool's values that make up [G, tokens, D]."""
+
+
+class CpuPagedAttention(PagedAttention):
+    """Reads only the pages in use. A long run of shared pages is read once, and multiplied by all its rows' queries.
+
+    A row's own pages are read in place: `embedding_bag` computes each matmul as a weighted sum of page rows.
+    """
+
+    @staticmethod
+    def plan(table: Indices, shares_all: bool = False) -> Sequence[Indices]:
+        order, runs = shared_runs(table)
+        if not (worthwhile := [run for run in runs if shares_all or run.saved_pages >= _MIN_SAVED_ON_CPU]):
+            return ()
+        padded = np.zeros((len(table), 4), dtype=np.int64)
+        padded[: len(worthwhile)] = worthwhile
+        return order, padded
+
+    def __init__(self, pool: KVPool, table: Tensor, positions: Tensor, plan: Sequence[Tensor] = ()) -> None:
+        super().__init__(pool, table, positions, plan)
+        self._reads: dict[tuple[object, ...], tuple[list[_SharedPages], _Bags]] = {}
 
     def attend(self, layer: Layer, query: Tensor, pages: LayerPages) -> Tensor:
-        rows, heads, size = query.shape
-        if (kind := (layer.window, heads, pages.keys.shape)) not in self._bags:
-            self._bags[kind] = self._plan(self._bias(layer.window, query.dtype), heads, pages)
-        bags = self._bags[kind]
-        queries = (query * layer.scale).reshape(-1, size).index_select(0, bags.heads)
-        scores = _weighted_sums(pages.keys, bags.key_rows, bags.key_offsets, queries)
-        weights = self._weights(layer, scores.view(rows, heads, -1))
-        weights = weights.reshape(-1, self._pool.page_size).index_select(0, bags.pairs)
-        return _weighted_sums(pages.values, bags.value_rows, bags.value_offsets, weights).view(rows, heads, -1)
+        (rows, heads, size), (_, groups, page_size, value_size) = query.shape, pages.values.shape
+        if (kind := (layer.window, heads, pages.keys.shape)) not in self._reads:
+            is_read = (self._bias(layer.window, query.dtype) == 0).view(rows, -1, page_size).any(-1)
+            self._reads[kind] = self._take_shared(is_read, pages), self._bags(is_read, heads, pages)
+        (shared, bags), query = self._reads[kind], query * layer.scale
 
-    def _plan(self, bias: Tensor, heads: int, pages: LayerPages) -> _Bags:
+        queries = query.reshape(-1, size).index_select(0, bags.heads)
+        scores = _weighted_sums(pages.keys, bags.key_rows, bags.key_offsets, queries).view(rows, heads, -1)
+        for run in shared:
+            keys = pages.keys.view(-1, page_size).index_select(0, run.key_rows).view(groups, size, -1)
+            scores[..., run.positions].index_copy_(0, run.rows, _grouped_product(query[run.rows], keys))
+
+        weights = self._weights(layer, scores)
+        own = weights.reshape(-1, page_size).index_select(0, bags.pairs)
+        output = _weighted_sums(pages.values, bags.value_rows, bags.value_offsets, own).view(rows, heads, -1)
+        for run in shared:
+            values = pages.values.flatten(0, 1).index_select(0, run.value_pages).view(groups, -1, value_size)
+            output[run.rows] += _grouped_product(weights[..., run.positions].index_select(0, run.rows), values)
+        return output
+
+    def _take_shared(self, is_read: Tensor, pages: LayerPages) -> list[_SharedPages]:
+        """Returns the plan's runs, as far as a window reaches them, and clears their pages in `is_read` [R, W]."""
+        if not self._plan:
+            return []
+        (order, runs), (_, groups, size, page_size), shared = self._plan, pages.keys.shape, []
+        for first_row, end_row, first_page, end_page in runs[runs[:, 1] > 0].tolist():
+            rows = order[first_row:end_row]
+            start = end_page - int(is_read[rows, first_page:end_page].any(0).sum())
+            if start < end_page:
+                is_read[rows, start:end_page] = False
+                matrices = self._table[rows[0], start:end_page].long() * groups + torch.arange(groups)[:, None]
+                key_rows = matrices[:, None] * size + torch.arange(size)[:, None]
+                positions = slice(start * page_size, end_page * page_size)
+                shared.append(_SharedPages(rows, positions, key_rows.flatten(), matrices.flatten()))
+        return shared
+
+    def _bags(self, is_read: Tensor, heads: int, pages: LayerPages) -> _Bags:
         (_, groups, size, page_size), width = pages.keys.shape, self._table.shape[1]
-        is_read = (bias == 0).unflatten(-1, (width, page_size)).any(-1).expand(-1, heads, -1).flatten()
+        is_read = is_read[:, None].expand(-1, heads, -1).flatten()
         pairs = is_read.nonzero()[:, 0]
         group_of_head = torch.arange(heads)[:, None] // (heads // groups)
         matrices = (self._table[:, None] * groups + group_of_head).flatten()[pairs, None]
@@ -116,13 +179,23 @@ def _weighted_sums(matrices: Tensor, rows: Tensor, offsets: Tensor, weights: Ten
     return embedding_bag(rows, matrices.flatten(0, 2), offsets, mode="sum", per_sample_weights=weights.view(-1))
 
 
+def _grouped_product(vectors: Tensor, matrices: Tensor) -> Tensor:
+    """Multiplies each head's vector [R, H, A] by the matrix [G, A, B] of its key-value head. Returns [R, H, B]."""
+    by_group = vectors.unflatten(1, (len(matrices), -1)).transpose(0, 1)
+    return (by_group.flatten(1, 2) @ matrices).unflatten(1, by_group.shape[1:3]).transpose(0, 1).flatten(1, 2)
+
+
 class TritonPagedAttention(PagedAttention):
     """Paged attention as a Triton kernel, for CUDA."""
 
     ignores_table_width = True
 
+    @staticmethod
+    def plan(table: Indices, shares_all: bool = False) -> Sequence[Indices]:
+        return plan_cascade(table, shares_all) or ()
+
     def attend(self, layer: Layer, query: Tensor, pages: LayerPages) -> Tensor:
         from forkwise.samplers.embedded.triton_attention import paged_attention  # Only CUDA builds have Triton.
 
         options = layer.scale, layer.window, layer.softcap, layer.sinks
-        return paged_attention(query, pages.keys, pages.values, self._table, self._lengths, *options)
+        return paged_attention(query, pages.keys, pages.values, self._table, self._lengths, *options, self._plan)

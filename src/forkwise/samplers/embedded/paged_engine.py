@@ -80,6 +80,7 @@ class PagedEngine(Engine):
         if not (allocations := self._allocate_many(state.tokens[:-1] for state in waiting)):
             return False
         self._prefill(allocations)
+        self._decode.forget_plan()
         for allocation in allocations:
             state = self._generations.popleft()
             max_length = len(state.request.prefix) + state.request.sampling.max_tokens
@@ -125,6 +126,7 @@ class PagedEngine(Engine):
     def _remove(self, row: int) -> tuple[RequestState, list[Page]]:
         state, pages = self._batch.remove(row), self._pages.pop(row)
         self._table[row] = 0
+        self._decode.forget_plan()
         self._allocator.register(state.tokens[:-1], pages)
         return state, pages
 

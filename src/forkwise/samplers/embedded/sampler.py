@@ -38,12 +38,14 @@ class EmbeddedSampler(Sampler):
         repeatable: bool | None = None,
         *,
         pool: PoolPlan | None = None,
+        merges_adapter: bool = True,
     ) -> None:
+        """With `merges_adapter`, LoRA is sampled from a copy of `merged_bytes`, which stays as long as the pool."""
         self._model, self._chat, self._memory, self._pool = model, chat, memory, pool or PoolPlan()
-        self._paths = choose_fast_paths(model, chat)
+        self._paths = choose_fast_paths(model, chat, merges_adapter)
         self._started: Engine | None = None
-        self._addresses: list[int] = []
-        """Where the weights were when the engine started. Its graphs read them there."""
+        self._captured: object = None
+        """What the engine's graphs take for granted: the weights' addresses, and which layers are overridden."""
         self._overrides: Overrides | None = None
         """Built from the current weights. None after a release, until the next request."""
         self._open: dict[int, GenerationRequest | ReadRequest] = {}
@@ -92,6 +94,11 @@ class EmbeddedSampler(Sampler):
         self._open = {}
 
     def _free(self) -> None:
+        if self._paths.merged_adapter:
+            self._paths.merged_adapter.free()
+        self._free_engine()
+
+    def _free_engine(self) -> None:
         if self._started:
             self._started = self._overrides = None
             empty_cache(self._model.device)
@@ -116,11 +123,11 @@ class EmbeddedSampler(Sampler):
         """Returns an empty engine, which is the kept one if its graphs still hold, and the weights' overrides."""
         model = self._model
         model.restore_weights()
-        addresses = [each.data_ptr() for each in itertools.chain(model.parameters(), model.buffers())]
-        if addresses != self._addresses:
-            self._free()
-        self._addresses = addresses
         overrides = self._paths.overrides(model)
+        current = [each.data_ptr() for each in itertools.chain(model.parameters(), model.buffers())], list(overrides)
+        if current != self._captured:
+            self._free_engine()
+        self._captured = current
         return self._started or self._new_engine(), overrides
 
     def _new_engine(self) -> Engine:
