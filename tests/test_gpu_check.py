@@ -34,13 +34,22 @@ def run(gpu, capsys):
 
 
 def test_the_named_checks_pass_and_fill_a_table(run, one_layer_model):
-    status, rows = run("steps", "windows", "--model", one_layer_model)
+    status, rows = run("steps", "windows", "segments", "--model", one_layer_model)
     results = {(section, check): result for section, check, result, _ in rows[2:]}
     assert status == 0
-    assert list(dict.fromkeys(section for section, _ in results)) == ["machine", "windows", "steps", "gap"]
-    assert results["windows", "float32: tree gradient"] == "ok"
+    assert list(dict.fromkeys(section for section, _ in results)) == ["machine", "windows", "segments", "steps", "gap"]
+    assert results["windows", "float32: tree gradient"] == results["segments", "float32: the gradient"] == "ok"
     assert results["gap", "with a trained adapter: the gap in nats"] == "ok"
     assert any(check == "versions" and "torch 2." in figure for _, check, _, figure in rows)
+
+
+def test_a_fast_path_that_fails_or_is_not_chosen_fails_the_check(gpu):
+    check = importlib.import_module("gpu_check.training").check_fast_paths
+    said = "Running on cuda:0 in bfloat16, with CUDA graphs."
+    assert check(said, "CUDA graphs")[1:] == (said, "ok")
+    assert check(said, "the fused update").verdict == "FAILED"
+    warning = "Running without FlexAttention, which is slower: its trial was off by 0.3, over the limit of 0.05."
+    assert check(f"{warning} {said}")[1:] == (warning, "FAILED")
 
 
 def test_a_crash_hides_no_other_section(run, tmp_path):

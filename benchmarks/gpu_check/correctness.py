@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from forkwise import metrics
+from forkwise.models.fusion import try_fusion
 from forkwise.models.loading import load_chat, load_model
 from forkwise.models.random_model import save_random_qwen3
 from forkwise.models.settings import MemorySettings, ModelSettings, PromptSettings
@@ -54,6 +55,9 @@ def check_model(kind, size, dtype):
         settings = ModelSettings(name=folder, dtype=dtype, load_args=load_args)
         model, chat = load_model(settings), load_chat(settings, PromptSettings())
         exact, rounded = (_reference(folder, each, load_args).to(model.device) for each in (torch.float32, model.dtype))
+
+    if model.device.type == "cuda":
+        try_fusion(model)  # A run does so only if it is large enough for that to pay.
 
     def compare(name, found, expected, plain):
         limit = max(1e-4, 3 * relative_error(plain, expected))

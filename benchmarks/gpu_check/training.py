@@ -7,6 +7,7 @@ import re
 import resource
 import sys
 import tempfile
+from unittest import mock
 
 import numpy as np
 import sampling
@@ -22,6 +23,7 @@ from gpu_check.sizes import Workload
 
 GROUP_SIZE = sampling.ROLLOUTS
 """The `hdl` preset has the same group size."""
+_FUSED = "the fused update"
 _MAX_GAP = 0.1
 """In nats per token. bf16's rounding stays well below it, and stale or wrong weights don't."""
 _DEVICE_GB = 12
@@ -78,11 +80,20 @@ def check_updates(lines):
     ]
 
 
-def check_fast_paths(said):
-    """A fast path that fails gives way to a slow one with the same results, so only the run's warning shows it."""
-    failures = re.findall(r"Running without .*?\.(?= |$)", said)
-    paths = re.search(r"Running on .*?\.(?= |$)", said)
-    return Row.check("no fast path fails", not failures, " ".join(failures) or paths[0])
+def check_fast_paths(said, *wanted):
+    """A fast path that fails gives way to a slow one with the same results, so only what the run says shows it.
+
+    `wanted` are phrases for those that a run chooses only where they pay.
+    """
+    sentences = re.split(r"(?<=\.) ", said)
+    failures = [each for each in sentences if "Running without" in each or "without a CUDA graph" in each]
+    failures += [f"The run doesn't say '{phrase}'." for phrase in wanted if phrase not in said]
+    chosen = [each for each in sentences if re.search("Running on|Training in|stays allocated", each)]
+    return Row.check("the fast paths", not failures, " ".join(failures or chosen))
+
+
+def on_gpu(*phrases):
+    return phrases if torch.cuda.is_available() else ()
 
 
 def check_steps(folder, settings):
@@ -90,11 +101,14 @@ def check_steps(folder, settings):
     forking = {"method": "hdl", "rollout.signal": "surprisal", "rollout.candidates": "tokens"}
     more = {"steps": 4, "optim.lr": 1e-2}
     lines, said = train(job(folder, Workload(2 * GROUP_SIZE, 80)) | forking | more | settings)
-    return [check_fast_paths(said), *check_updates(lines)]
+    wanted = ["The KV cache stays allocated"]  # And so do the graphs.
+    if settings.get("model.lora"):
+        wanted.append("a merged adapter")
+    return [check_fast_paths(said, *on_gpu(*wanted)), *check_updates(lines)]
 
 
 def check_segments(folder, length):
-    """Compares the gradient of a trunk and its forks, run in segments, with that of one pass with no fast path."""
+    """Compares the gradient of a trunk and its forks, run fused in segments, with that of one pass with no fast path."""
     trunk, *others = np.random.default_rng(0).integers(500, size=(3, length)).astype(str).tolist()
     forks = [trunk[:at] + other[at:] for at, other in zip((length // 5, length // 2), others, strict=True)]
     rows = [{"prompt": "1 2 3", "answer": "0", "solution": " ".join(each)} for each in (trunk, *forks)]
@@ -107,9 +121,10 @@ def check_segments(folder, length):
     rounded, _, _ = _first_gradient(folder, torch.bfloat16, whole)
     checks = []
     for dtype, limit in {torch.float32: 1e-4, torch.bfloat16: 3 * relative_error(rounded, exact)}.items():
-        found, longest, said = _first_gradient(folder, dtype, settings | {"memory.tokens": budget})
+        with mock.patch.dict("forkwise.models.fusion._LEAST_OPERATIONS", cuda=0):  # So small a job wouldn't fuse.
+            found, longest, said = _first_gradient(folder, dtype, settings | {"memory.tokens": budget})
         rows = [
-            check_fast_paths(said),
+            check_fast_paths(said, *on_gpu(_FUSED)),
             Row.check("the longest pass", longest <= budget, f"{longest:,} tokens, of responses of {length:,}"),
             Row.within("the gradient", relative_error(found, exact), limit),
         ]
@@ -145,7 +160,7 @@ def check_memory_limit(folder, workload):
     else:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     fits = Row.check(f"the peak on {workload}", peak <= _DEVICE_GB, f"{peak:.1f} GB, at most {_DEVICE_GB}")
-    return [check_fast_paths(said), fits, *check_updates(lines)]
+    return [check_fast_paths(said, *on_gpu(_FUSED)), fits, *check_updates(lines)]
 
 
 def measure_gap(model, workload):

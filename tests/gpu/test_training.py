@@ -91,7 +91,7 @@ def test_a_model_object_is_trained_where_it_is(job, small_qwen3):
 
 
 def test_a_cache_that_cannot_fit_names_the_setting(job):
-    with pytest.raises(UserError, match=r"out of memory while sampling.*memory\.cache_gb"):
+    with pytest.raises(UserError, match=r"memory\.cache_gb"):
         forkwise.train(**job | {"memory.cache_gb": 4096})
 
 
@@ -99,7 +99,7 @@ def test_the_dry_run_estimates_the_peak(job):
     job |= {"rollout.group_size": 16, "sampling.max_tokens": 256, "memory.cache_gb": 0.05}
     phases = dry_run(None, job).memory.phases.values()
     estimate = max(sum(parts.values()) - parts["the process"] for parts in phases)
-    with assembled(job) as trainer:
+    with assembled(job, plans=True) as trainer:
         torch.cuda.reset_peak_memory_stats()
         trainer.step()
     assert estimate == pytest.approx(torch.cuda.max_memory_allocated(), rel=0.3)

@@ -128,6 +128,17 @@ def test_flex_attention_compiles_once_for_each_autograd_mode(groups, unfused_fle
     assert unfused_flex.frame_count == 3
 
 
+def test_an_update_in_segments_compiles_flex_attention_once_for_each_autograd_mode(tokenizer, unfused_flex):
+    for seed, budget in enumerate([7, 12, 1000]):
+        model, reference = (plain.pair("llama", tokenizer)[0] for _ in range(2))
+        model.tree_attention = FlexTreeAttention
+        learners = plain.learner(model, memory={"tokens": budget}), plain.learner(reference)
+        for learner in learners:
+            learner.accumulate(learner.plan(plain.flat(plain.sample_groups(seed))))
+        assert plain.relative_error(*(learner.weights.gradients() for learner in learners)) < 1e-4
+    assert unfused_flex.frame_count == 2
+
+
 def test_the_trial_catches_a_gradient_that_is_wrong_only_on_a_segment(tokenizer):
     def halving_key_gradients(mask, device):
         attention, is_segment = BlockwiseAttention(mask, device), len(mask.queries) < len(mask.ends)
