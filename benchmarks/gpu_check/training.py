@@ -108,7 +108,7 @@ def check_steps(folder, settings):
 
 
 def check_segments(folder, length):
-    """Compares the gradient of a trunk and its forks, run fused in segments, with that of one pass with no fast path."""
+    """Compares the gradient of a trunk and its forks, fused and in segments, with that of one plain pass."""
     trunk, *others = np.random.default_rng(0).integers(500, size=(3, length)).astype(str).tolist()
     forks = [trunk[:at] + other[at:] for at, other in zip((length // 5, length // 2), others, strict=True)]
     rows = [{"prompt": "1 2 3", "answer": "0", "solution": " ".join(each)} for each in (trunk, *forks)]
