@@ -1,78 +1,83 @@
-"""Measures the peak memory of one update on a tree with long branches, with a tiny random Qwen3.
+"""Takes one update on a long trunk with branches, and counts its passes and its peak memory.
 
-    python benchmarks/long_branches.py 3200 32000
+    python benchmarks/long_branches.py
+    python benchmarks/long_branches.py --hdl 8192
 
-The tree is a root and two forks of it, each as long as the number given. Each length gets a process of its own.
+The first is a trunk of 6,000 tokens with eight branches of 1,250. The second only counts, for HDL's layout.
 """
 
 import argparse
-import multiprocessing
 import resource
-from concurrent.futures import ProcessPoolExecutor
+import time
 
-VOCABULARY, PROMPT = 1024, (1, 2, 3, 4)
+import numpy as np
 
+from forkwise import allocator
 
-def peak_mb():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
-
-
-def tree(length):
-    import numpy as np
-
-    from forkwise.trajectories import Sample
-
-    rng = np.random.default_rng(0)
-    root, samples = rng.integers(VOCABULARY, size=length).tolist(), []
-    for fork, advantage in [(0, 1.0), (length // 2, -0.5), (length * 3 // 4, -0.5)]:
-        tokens = root[:fork] + rng.integers(VOCABULARY, size=length - fork).tolist() if fork else root
-        own = (np.arange(length) >= fork).astype(float)
-        samples.append(Sample(PROMPT, tuple(tokens), np.full(length, np.nan), advantage * own, own))
-    return samples
+PROMPT = 200
 
 
-def measure(length, budget):
-    import torch
-    import transformers
+def trunk_with_branches(trunk, branches, length, rng):
+    shared = tuple(rng.integers(1000, size=trunk).tolist())
+    return [shared + tuple(rng.integers(1000, size=length).tolist()) for _ in range(branches)]
 
-    from forkwise.allocator import allow_tuning
+
+def hdl_group(length, rng):
+    """Two roots, each forked at two random positions into four and three branches. All run to the limit."""
+    prompt, sequences = tuple(rng.integers(1000, size=PROMPT).tolist()), []
+    for _ in range(2):
+        root = prompt + tuple(rng.integers(1000, size=length).tolist())
+        forks = PROMPT + np.repeat(rng.integers(1, length, size=2), [4, 3])
+        sequences += [root, *(root[:at] + tuple(rng.integers(1000, size=len(root) - at).tolist()) for at in forks)]
+    return sequences
+
+
+def count(sequences, budget):
+    from forkwise.models.segments import Forest
+    from forkwise.models.tree import count_nodes
+
+    micro_batches = Forest(sequences, [np.arange(PROMPT, len(each)) for each in sequences]).micro_batches(budget)
+    inputs = [each[:-1] for each in sequences]
+    backward = sum(each.segment.tokens.size for each in micro_batches)
+    twice = sum(segment.tokens.size for each in micro_batches for segment in each.ancestors)
+    print(f"Separate rows have {sum(map(len, inputs)):,} tokens, and their tree {count_nodes(inputs):,}.")
+    print(f"In {len(micro_batches)} micro-batches, {backward:,} run backward, and {twice:,} of them forward twice.")
+
+
+def update(sequences, options):
     from forkwise.learner.building import learner_for
     from forkwise.learner.losses import Clipped
     from forkwise.learner.settings import OptimSettings
-    from forkwise.models.language_model import LanguageModel
-    from forkwise.models.settings import MemorySettings
-    from forkwise.models.sharing import share_prefixes
-    from forkwise.models.tree import count_nodes
+    from forkwise.models.fusion import try_fusion
+    from forkwise.models.loading import describe, load_model
+    from forkwise.models.settings import MemorySettings, ModelSettings
     from forkwise.samplers.base import SamplingSettings
+    from forkwise.trajectories import Sample
 
-    allow_tuning()
-    torch.manual_seed(0)
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
-    sizes = {"vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
-    model = LanguageModel(transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**heads, **sizes)))
-    share_prefixes(model)
-    memory, sampling = MemorySettings(tokens=budget), SamplingSettings(max_tokens=length)
-    learner = learner_for(model, Clipped(), OptimSettings(), memory, sampling)
-    learner.update([tree(8)], step=1, steps=2)  # Warm-up, so that one-time allocations don't count.
-
-    micro_batches = learner.plan(tree(length))
-    before = peak_mb()
-    learner.accumulate(micro_batches)
-    norm = learner.weights.step(1e-6, max_norm=1.0)
-    largest = max(count_nodes(each.sequences) for each in micro_batches)
-    added = peak_mb() - before
-    return (
-        f"{length:,}-token branches: {len(micro_batches)} micro-batches of up to {largest:,} tokens, "
-        f"gradient norm {norm:.6f}, peak {peak_mb():,.0f} MB, "
-        f"of which the update added {added:,.0f} MB ({1e3 * added / largest:.1f} kB per token)"
-    )
+    model = load_model(ModelSettings(name=options.model))
+    if options.fused:
+        try_fusion(model)
+    learner = learner_for(model, Clipped(), OptimSettings(), MemorySettings(tokens=options.budget), SamplingSettings())
+    samples = []
+    for index, each in enumerate(sequences):
+        ones = np.ones(len(each) - PROMPT)
+        samples.append(Sample(each[:PROMPT], each[PROMPT:], ones * np.nan, ones * (-1) ** index, ones))
+    started = time.perf_counter()
+    learner.update([samples], step=1, steps=1)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    print(f"{describe(model)}\nThe update took {time.perf_counter() - started:.0f} s. The process peaked at {peak:.2f} GB.")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("lengths", type=int, nargs="+")
-    parser.add_argument("--budget", type=int, default=100_000, help="memory.tokens; by default, the whole tree fits")
-    options = parser.parse_args()
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        for length in options.lengths:
-            print(pool.submit(measure, length, options.budget).result(), flush=True)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--hdl", type=int, metavar="TOKENS", help="count for 8 groups with responses of this length")
+    parser.add_argument("--budget", type=int, default=2048, help="memory.tokens")
+    parser.add_argument("--fused", action="store_true", help="compile the layers, as a run of this size would")
+    options, rng = parser.parse_args(), np.random.default_rng(0)
+    allocator.allow_tuning()
+    if options.hdl:
+        count([each for _ in range(8) for each in hdl_group(options.hdl, rng)], options.budget)
+    else:
+        count(sequences := trunk_with_branches(6000, 8, 1250, rng), options.budget)
+        update(sequences, options)

@@ -278,8 +278,9 @@ def estimate_and_peak(job):
     return estimate, memory.peak - before
 
 
-def test_the_dry_run_estimates_the_peak(simulate, job):
-    job |= GRPO | {"rollout.group_size": 16, "memory.tokens": 64, "memory.cache_gb": 0.0002}
+def test_the_dry_run_estimates_the_peak(simulate, job, random_model):
+    job |= GRPO | {"model": random_model(), "problems_per_step": 1, "sampling.max_tokens": 20}  # None ends sooner.
+    job |= {"memory.tokens": 40, "memory.cache_gb": 0.0002}
     estimate, peak = simulate(estimate_and_peak, job)
     assert estimate.fits
     assert estimate.peak == pytest.approx(peak, rel=0.25)
