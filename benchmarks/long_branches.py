@@ -65,7 +65,8 @@ def update(sequences, options):
     started = time.perf_counter()
     learner.update([samples], step=1, steps=1)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-    print(f"{describe(model)}\nThe update took {time.perf_counter() - started:.0f} s. The process peaked at {peak:.2f} GB.")
+    print(describe(model))
+    print(f"The update took {time.perf_counter() - started:.0f} s. The process peaked at {peak:.2f} GB.")
 
 
 if __name__ == "__main__":

@@ -109,7 +109,7 @@ def estimated(job, ranks):
     start(job["model.device"])
     memory = dry_run(None, job, ranks=ranks).memory
     totals = {phase: sum(parts.values()) for phase, parts in memory.phases.items()}
-    if memory.cache:
+    if memory.cache and not memory.plan.sampler.keeps_pool:
         totals["sampling"] += memory.cache.takes - memory.cache.least
     return max(totals.values()), memory.phases["update"].get("the process", 0)
 

@@ -13,40 +13,61 @@ import transformers
 from forkwise.jobs.dry_run import dry_run
 from forkwise.models.random_model import SMALL, save_random_qwen3
 
-QWEN2_5_7B = transformers.Qwen2Config(
-    vocab_size=152_064,
-    hidden_size=3584,
-    intermediate_size=18_944,
-    num_hidden_layers=28,
-    num_attention_heads=28,
-    num_key_value_heads=4,
-)
-QWEN3_8B = transformers.Qwen3Config(
-    intermediate_size=12_288, num_hidden_layers=36, num_key_value_heads=8, max_position_embeddings=40_960
-)
-QWEN3_32B = transformers.Qwen3Config(
-    hidden_size=5120, intermediate_size=25_600, num_hidden_layers=64, num_attention_heads=64, num_key_value_heads=8
-)
-ON_VLLM = {"task": "math", "vllm": True, "sampling.max_tokens": 4096, "problems_per_step": 32}
-ON_VLLM |= {"memory": {"tokens": 8192, "gradient_checkpointing": True}}
-LORA = {"model.lora": True, "memory": {"tokens": 4096, "cache_gb": 4, "gradient_checkpointing": True}}
+QWEN3 = {
+    "0.6B": (1024, 3072, 28, 16),
+    "1.7B": (2048, 6144, 28, 16),
+    "4B": (2560, 9728, 36, 32),
+    "8B": (4096, 12_288, 36, 32),
+    "32B": (5120, 25_600, 64, 64),
+}
+"""The hidden size, the MLP's size, the layers and the query heads."""
+LONG = {"task": "math", "sampling.max_tokens": 8192}
+LORA = {"model.lora": True}
 EXAMPLES = [
-    (QWEN2_5_7B, None, LORA | {"task": "math"}, 1),
-    (QWEN3_8B, "hdl-math", {}, 16),
-    (QWEN3_32B, None, ON_VLLM | {"method": "hdl"}, 16),
-    (QWEN3_32B, None, ON_VLLM | {"method": "hdl", "rollout.signal": "entropy"}, 16),
+    # The model, what the row says, the card's GB, the ranks, a recipe and settings.
+    ("0.6B", "all weights", 24, 1, None, LONG),
+    ("1.7B", "all weights", 48, 1, None, LONG),
+    ("1.7B", "all weights, sharing the card with vLLM", 80, 1, None, LONG | {"vllm.start": True}),
+    ("4B", "LoRA", 16, 1, None, LONG | LORA),
+    ("8B", "LoRA on 4-bit weights", 16, 1, None, LONG | LORA | {"model.quantize": "4bit"}),
+    ("8B", "`hdl-math`: 32,768 tokens", 80, 16, "hdl-math", {}),
+    ("32B", "`hdl`, with vLLM on other GPUs", 80, 16, None, LONG | {"method": "hdl", "vllm": True}),
 ]
 
+
+def save_config(size, folder):
+    hidden, intermediate, layers, heads = QWEN3[size]
+    config = transformers.Qwen3Config(
+        hidden_size=hidden,
+        intermediate_size=intermediate,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        num_key_value_heads=8,
+        max_position_embeddings=40_960,
+        tie_word_embeddings=hidden < 4096,
+    )
+    config.save_pretrained(folder)
+
+
 if __name__ == "__main__":
-    for config, recipe, settings, ranks in EXAMPLES:
+    print("| Qwen3 | Job | GPUs | Micro-batch | Checkpointing | Update, GB | KV cache, GB | Optimiser on the host |")
+    print("|---|---|---|---|---|---|---|---|")
+    for size, label, gigabytes, ranks, recipe, settings in EXAMPLES:
         with tempfile.TemporaryDirectory() as folder:
             save_random_qwen3(SMALL, tokenizer := Path(folder, "tokenizer"))
-            config.save_pretrained(model := Path(folder, "model"))
-            job = {"model": model, "tokenizer": str(tokenizer), "model.device": "cuda", "out": Path(folder, "run")}
+            save_config(size, model := Path(folder, "model"))
+            job = {"model": model, "tokenizer": str(tokenizer), "out": Path(folder, "run")}
+            job |= {"model.device": "cuda", "memory.device_gb": gigabytes}
             job["data"] = [{"prompt": f"{number} " * 256, "answer": "1"} for number in range(128)]
-            run = dry_run(recipe, job | settings, ranks=ranks)
-        phases = {name: parts | {"total": sum(parts.values())} for name, parts in run.memory.phases.items()}
-        print(f"\n{run.models['policy']}\n\n| GB | {' | '.join(map(str.title, phases))} |\n|---|{'---|' * len(phases)}")
-        for part in sorted(dict.fromkeys(part for each in phases.values() for part in each), key="total".__eq__):
-            cells = (f"{each[part] / 1e9:.2f}" if part in each else "" for each in phases.values())
-            print(f"| {part} | {' | '.join(cells)} |")
+            memory = dry_run(recipe, job | settings, ranks=ranks).memory
+        cells = [
+            size,
+            label if memory.fits else f"{label}: does not fit",
+            f"{ranks} × {gigabytes} GB",  # noqa: RUF001
+            f"{memory.plan.memory.tokens:,}",
+            "yes" if memory.plan.memory.gradient_checkpointing else "no",
+            f"{sum(memory.phases['update'].values()) / 1e9:.1f}",
+            f"{memory.cache.takes / 1e9:.1f}" if memory.cache else "",
+            "yes" if memory.plan.offloads else "no",
+        ]
+        print(f"| {' | '.join(cells)} |", flush=True)

@@ -12,8 +12,8 @@ from forkwise.data.files import read_rows
 from forkwise.models.loading import load_chat, load_model
 from forkwise.models.settings import MemorySettings, ModelSettings, PromptSettings
 from forkwise.samplers.base import GenerationRequest, SamplingSettings
-from forkwise.samplers.embedded.pool_size import cache_bytes_per_token
 from forkwise.samplers.embedded.sampler import EmbeddedSampler
+from forkwise.samplers.embedded.sizing import cache_bytes_per_token
 from forkwise.scheduling import gather, run
 
 PROBLEMS, ROLLOUTS = 4, 16

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import forkwise
+from forkwise import metrics
 from forkwise.errors import UserError
 from forkwise.jobs.dry_run import dry_run
 from forkwise.methods.registry import load_config
@@ -22,7 +23,7 @@ from forkwise.samplers.base import GenerationRequest, SamplingSettings
 from forkwise.samplers.embedded.engine import Limits
 from forkwise.samplers.embedded.kv_pool import KVPool
 from forkwise.samplers.embedded.paged_engine import PagedEngine
-from forkwise.samplers.embedded.pool_size import PoolPlan
+from forkwise.samplers.embedded.sizing import SamplerPlan
 from forkwise.trainer.assembly import assemble
 from forkwise.trainer.folder import RunFolder
 from forkwise.trainer.loop import Trainer
@@ -205,6 +206,29 @@ def step_with_free_memory(job, free):
     return trainer.run.history[-1]
 
 
+def sampled_while_memory_shrinks(shrinks):
+    """Another process takes nearly all that is free, after the pool has been sized."""
+    from tests import simulated_device
+
+    model, tokenizer = loaded()
+    sampler = plain.sampler(model, tokenizer, repeatable=True)
+    requests = [GenerationRequest((5, 6, 7 + seed), SamplingSettings(max_tokens=3), seed) for seed in range(4)]
+
+    def take_memory(*_):
+        hook.remove()
+        if shrinks:
+            simulated_device.memory.capacity = simulated_device.memory.live + 64
+
+    hook = model.layers[0].register_forward_hook(take_memory)
+    with simulated_device.free_memory(4 * MIB), metrics.collect() as tally, contextlib.closing(sampler):
+        return [each.tokens for each in plain.together(sampler.generate, requests)], tally.summary()
+
+
+def test_sampling_that_runs_out_of_memory_starts_again_with_a_smaller_pool(simulate):
+    (expected, _), (found, line) = (simulate(sampled_while_memory_shrinks, shrinks) for shrinks in (False, True))
+    assert found == expected and line["out_of_memory_retries"] == 1
+
+
 def test_running_out_of_memory_while_sampling_names_the_setting(simulate, job):
     with pytest.raises(UserError, match=r"out of memory while sampling.*memory\.cache_gb"):
         simulate(step_with_free_memory, job | {"memory.cache_gb": 0.1}, 16 * MIB)
@@ -259,7 +283,7 @@ def trained_offloading(job):
         return sample(source, *arguments)
 
     def offloading(*arguments):
-        return replace(plan_run(*arguments), pool=PoolPlan(), offloads=True)
+        return replace(plan_run(*arguments), sampler=SamplerPlan(), offloads=True)
 
     planning = mock.patch("forkwise.trainer.resources.plan_run", offloading)
     with planning, mock.patch.object(OnlineSource, "batch", batch), assembled(job, plans=True) as trainer:

@@ -17,8 +17,8 @@ from forkwise.models.trials import relative_error
 from forkwise.samplers.base import GenerationRequest, SamplingSettings
 from forkwise.samplers.embedded.fast_paths import KERNELS
 from forkwise.samplers.embedded.kv_pool import PAGE_SIZE
-from forkwise.samplers.embedded.pool_size import cache_bytes_per_token
 from forkwise.samplers.embedded.sampler import EmbeddedSampler
+from forkwise.samplers.embedded.sizing import cache_bytes_per_token
 from forkwise.scheduling import gather, run
 from gpu_check.report import Row
 

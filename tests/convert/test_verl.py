@@ -68,7 +68,7 @@ def test_the_job_has_verls_defaults(convert):
     write_data()
     job, report = convert(*ARGUMENTS)
     assert (job.loss.kl, job.loss.dual_clip, job.optim.weight_decay, job.eval.temperature) == (0.001, 3, 0.01, 0)
-    assert not job.loss.importance_cap and not job.loss.kl_bias_correction and job.memory.gradient_checkpointing
+    assert not job.loss.importance_cap and not job.loss.kl_bias_correction and job.memory.gradient_checkpointing is None
     assert "actor_rollout_ref.rollout.tensor_model_parallel_size" in report["dropped"]
     assert "# actor.optim.weight_decay (default)" in Path(report["file"]).read_text()
 

@@ -10,7 +10,8 @@ from forkwise.config.merging import parse_assignments
 from forkwise.errors import UserError
 from forkwise.footprint.advice import advise
 from forkwise.footprint.device import Device
-from forkwise.footprint.estimate import Estimator, Job
+from forkwise.footprint.estimate import Estimator
+from forkwise.footprint.job import Job
 from forkwise.footprint.workload import GroupShape, Training, Workload
 from forkwise.methods.registry import load_config
 from forkwise.trajectories import MAIN_POLICY
@@ -70,7 +71,7 @@ def test_a_cache_that_is_sized_from_free_memory_has_a_least_size_and_an_actual_o
     assert absent.cache.least == absent.phases["sampling"]["KV cache"] == KV_PAGE * (65 + 2)
     assert (absent.cache.takes, absent.fits, present.fits) == (None, None, True)
     free = 37 * GB - 14 * PARAMETERS
-    assert present.cache.takes == pytest.approx(0.9 * free - present.plan.pool.working, abs=KV_PAGE)
+    assert present.cache.takes == pytest.approx(0.9 * free - present.plan.sampler.working_bytes, abs=KV_PAGE)
 
 
 def chosen(estimate):
@@ -99,11 +100,18 @@ def test_on_a_cpu_the_choice_depends_on_the_settings_alone(estimator, job_with):
 
 def test_an_ample_pool_stays_and_a_short_one_gets_the_optimisers_room(estimator, job_with):
     ample, short = (estimator.estimate(job_with(available=80 * GB, prompts=count)) for count in (8, 256))
-    assert (ample.plan.pool.stays, ample.plan.offloads) == (True, False)
+    assert (ample.plan.sampler.keeps_pool, ample.plan.offloads) == (True, False)
     assert ample.phases["update"]["KV cache"] >= 2 * ample.cache.full and ample.peak <= 80 * GB
-    assert (short.plan.pool.stays, short.plan.offloads) == (False, True)
+    assert (short.plan.sampler.keeps_pool, short.plan.offloads) == (False, True)
     assert "optimiser state" in short.phases["update"].keys() - short.phases["sampling"].keys()
     assert short.cache.takes > 80 * GB - 14 * PARAMETERS
+
+
+def test_an_adapter_is_merged_for_sampling_only_where_the_copy_leaves_room(estimator, job_with):
+    roomy, tight = (estimator.estimate(job_with({"model.lora": True}, available=size * GB)) for size in (80, 5.4))
+    assert roomy.phases["sampling"]["merged copy"] == pytest.approx(2 * 2 * LAYER, rel=1e-3)
+    assert "merged copy" not in tight.phases["sampling"]
+    assert (roomy.plan.sampler.merges_adapter, tight.plan.sampler.merges_adapter) == (True, False)
 
 
 def test_a_shared_server_takes_its_share_while_it_samples(estimator, job_with):

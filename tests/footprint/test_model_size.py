@@ -15,7 +15,7 @@ from forkwise.learner.settings import OptimSettings
 from forkwise.learner.weights import Weights
 from forkwise.models import tree_attention
 from forkwise.models.settings import ModelSettings
-from forkwise.samplers.embedded.pool_size import cache_bytes_per_token
+from forkwise.samplers.embedded.sizing import cache_bytes_per_token
 from forkwise.trajectories import Sample
 from tests import architectures, plain, tiny
 

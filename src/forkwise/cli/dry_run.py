@@ -55,7 +55,7 @@ def _table(memory: Estimate) -> Iterator[str]:
 
 def _verdict(run: DryRun) -> Iterator[str]:
     memory = run.memory
-    if (cache := memory.cache) and not memory.plan.pool.stays:
+    if (cache := memory.cache) and not memory.plan.sampler.keeps_pool:
         taken = "" if cache.takes is None else f", which is {size_text(cache.takes)} here"
         yield (
             f"The KV cache takes most of what is free{taken}. The table has the least that it needs. "

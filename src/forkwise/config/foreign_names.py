@@ -108,8 +108,6 @@ _TABLE: dict[str, tuple[Keys, Keys]] = {
     "optim.max_grad_norm": ({"max_grad_norm": 1.0}, {"actor.optim.clip_grad": 1.0}),
     "optim.mini_batches": ({"steps_per_generation": int}, {"actor.ppo_mini_batch_size": 256}),
     "optim.passes": ({"num_iterations": 1}, {"actor.ppo_epochs": 1}),
-    "memory.tokens": ({}, {"actor.use_dynamic_bsz": False, "actor.ppo_max_token_len_per_gpu": 16384}),
-    "memory.gradient_checkpointing": ({"gradient_checkpointing": True}, {"model.enable_gradient_checkpointing": True}),
     "vllm": ({"use_vllm": False}, {"rollout.name": str}),
     "eval.every": ({"eval_strategy": "no", "eval_steps": float}, {"trainer.test_freq": -1}),
     "eval.limit": ({}, {"data.val_max_samples": -1}),

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from forkwise.errors import UserError
-from forkwise.footprint.estimate import Estimate, Estimator, Job
+from forkwise.footprint.estimate import Estimate, Estimator
+from forkwise.footprint.job import Job
 from forkwise.models.settings import LoraSettings
 from forkwise.trajectories import MAIN_POLICY
 

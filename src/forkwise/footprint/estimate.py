@@ -3,19 +3,20 @@
 import contextlib
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 
 from forkwise.footprint.device import Device
+from forkwise.footprint.job import Job, Plan
 from forkwise.footprint.model_size import ModelSize
+from forkwise.footprint.sampler_plan import ElasticCache, plan_samplers
 from forkwise.footprint.sampling import SamplerSize
 from forkwise.footprint.tracing import OverLimit
 from forkwise.footprint.update import largest_micro_batch, learner_state, sharding_memory, trace_micro_batch
-from forkwise.footprint.workload import Parts, Workload, largest
+from forkwise.footprint.workload import Parts, largest, named, total
 from forkwise.learner.building import check_device, check_trainable
 from forkwise.models.settings import MemorySettings, ModelSettings
-from forkwise.samplers.embedded.pool_size import PoolPlan
 from forkwise.trajectories import MAIN_POLICY
 
 _MOST_TOKENS = 16_384
@@ -23,52 +24,6 @@ _FRAGMENTATION = 0.15
 """An allowance for what CUDA's allocator can't reuse, as a share of the activations. It is assumed, not measured."""
 _SLEEPING_SERVER = 2e9
 """An allowance for the context and the graphs that vLLM keeps while it sleeps. It is assumed too."""
-_KEPT_POOL_SHARE = 0.8
-"""How much a pool that stays allocated may take of what an update leaves free."""
-_OFFLOADED = ("fp32 master weights", "optimiser state")
-
-
-@dataclass(frozen=True)
-class Job:
-    workloads: Mapping[str, Workload]
-    """By policy."""
-    memory: MemorySettings
-    device: Device
-    ranks: int = 1
-    besides: Parts = field(default_factory=dict)
-    """What else stays on the device, such as a reward model."""
-    server_share: float = 0
-    """The share of the device that vLLM takes while it samples."""
-
-    @property
-    def available(self) -> float | None:
-        limit, available = self.memory.device_bytes, self.device.available
-        if limit and self.device.type == "cpu":  # Then the choice depends on the settings alone.
-            return limit
-        return min((each for each in (limit, available) if each is not None), default=None)
-
-
-@dataclass(frozen=True)
-class Plan:
-    """How a job uses its device."""
-
-    memory: MemorySettings
-    """The job's settings, with the micro-batch and checkpointing as chosen."""
-    pool: PoolPlan = field(default_factory=PoolPlan)
-    offloads: bool = False
-    """Whether the optimiser's state waits on the host during sampling."""
-
-
-@dataclass(frozen=True)
-class ElasticCache:
-    """A KV cache that is sized from the memory that is left."""
-
-    least: int
-    """What holds the longest sequence. On an accelerator, the sampling phase counts this."""
-    full: int
-    """What holds all of a rollout's responses at once."""
-    takes: int | None
-    """None if the device's size is unknown."""
 
 
 @dataclass(frozen=True)
@@ -123,20 +78,20 @@ class Estimator:
         sampling, update = dict(held), dict(held)
         if job.server_share:
             sampling["vLLM"], update["vLLM"] = job.server_share * (device.total or available or 0), _SLEEPING_SERVER
-        limit = available - _total(update) if available and gives_up else math.inf
-        # One learner runs at a time, and so does one engine. But every sampler keeps its cache until the update.
-        update |= largest(*(_named({name: self._update(job, name, memory, limit)}) for name in job.workloads))
+        limit = available - total(update) if available and gives_up else math.inf
+        # One learner runs at a time.
+        update |= largest(*(named({name: self._update(job, name, memory, limit)}) for name in job.workloads))
         samplers = {
             name: SamplerSize(sizes[name], each, memory, device.type, job.ranks) for name, each in job.workloads.items()
         }
-        plan, cache = _add_samplers(job, memory, samplers, sampling, update)
+        plan, cache = plan_samplers(job, memory, samplers, sampling, update)
 
         phases, main = {"sampling": sampling, "update": update}, sizes[MAIN_POLICY]
         if job.ranks > 1 and not job.workloads[MAIN_POLICY].keeps_copy:  # Each rank loads the model, then shards it.
             phases["loading"] = {"the process": device.baseline, "weights": main.parameters * main.itemsize}
         if device.type == "cpu" and job.workloads[MAIN_POLICY].model.merge_adapter and main.has_adapter:
             phases["export"] = held | {"merged weights": main.parameters * main.itemsize}
-        peak = _total(largest(*phases.values()))
+        peak = total(largest(*phases.values()))
         fits = None
         if available is not None:
             fits = peak <= available and (cache is None or cache.least <= (cache.takes or 0))
@@ -155,7 +110,7 @@ class Estimator:
         shape = largest_micro_batch(size.skeleton, training, job.ranks, memory.tokens_on(job.device.type))
         key = size.skeleton, shape, bool(memory.gradient_checkpointing), bool(training.loss.entropy_target)
         if key not in self._traces:
-            self._traces[key] = size.traced(lambda: trace_micro_batch(*key, limit - _total(parts))) or {}
+            self._traces[key] = size.traced(lambda: trace_micro_batch(*key, limit - total(parts))) or {}
         parts |= self._traces[key]
         if job.device.type == "cuda":
             parts["fragmentation"] = _FRAGMENTATION * parts.get("activations", 0)
@@ -176,55 +131,6 @@ def _choices(job: Job) -> Iterator[MemorySettings]:
         yield memory.model_copy(update={"tokens": tokens, "gradient_checkpointing": checkpointing})
 
 
-def _add_samplers(
-    job: Job, memory: MemorySettings, samplers: Mapping[str, SamplerSize], sampling: Parts, update: Parts
-) -> tuple[Plan, ElasticCache | None]:
-    """Plans the pools, and adds the samplers' memory to the two phases."""
-    active = {name: each for name, each in samplers.items() if each.least_cache()}
-    working = largest(*(_named({name: each.working_memory()}) for name, each in active.items()))
-    copies = _named({name: {"packed linears": each.packed_linears()} for name, each in active.items()})
-    least, full = (
-        sum(each.least_cache() for each in active.values()),
-        sum(each.full_cache() for each in active.values()),
-    )
-    available, count = job.available or math.inf, max(1, len(active))
-    sampling |= copies | working
-
-    if job.device.type == "cpu":
-        # The heap keeps the sampler's pages, and they are too scattered for the update to reuse.
-        room = available - max(_total(sampling), _total(update) + _total(copies))
-        pool = PoolPlan(most=max(least, room / count)) if memory.device_gb else PoolPlan()
-        caches = _named({name: {"KV cache": each.cache(pool)} for name, each in active.items()})
-        sampling |= caches
-        update["freed by the sampler"] = _total(caches) + _total(copies)
-        return Plan(memory, pool), None
-
-    needed = sum(each.cache(PoolPlan()) for each in active.values()) if memory.cache_gb else full
-    offloaded = _offloadable(job, sampling)
-    offloads = _total(sampling) + needed > available and 0 < 2 * _total(offloaded) < job.device.host
-    for part in offloaded if offloads else ():
-        del sampling[part]
-    # Prompts may grow, as in hindsight, and a pool that stays can't. So it must have room for twice the responses.
-    spare = _KEPT_POOL_SHARE * (available - max(_total(sampling), _total(update)))
-    stays = bool(active) and not offloads and (needed if memory.cache_gb else 2 * needed) <= spare < math.inf
-    pool = PoolPlan(spare / count if stays else None, _total(working), stays)
-
-    free, takes = available - _total(sampling) + _total(working), 0.0
-    for started, (name, sampler) in enumerate(active.items()):
-        own = sampler.cache(pool, max(0, free - takes), count - started) if free < math.inf or memory.cache_gb else 0
-        takes += own
-        sampling |= _named({name: {"KV cache": own if stays or memory.cache_gb else sampler.least_cache()}})
-        update |= _named({name: {"KV cache": own}}) if stays else {}
-    cache = ElasticCache(round(least), round(max(least, full)), round(takes) if job.available else None)
-    return Plan(memory, pool, offloads), cache if active and not memory.cache_gb else None
-
-
-def _offloadable(job: Job, held: Parts) -> Parts:
-    """Under torchrun, the master weights are FSDP's, and stay on the device."""
-    kinds = _OFFLOADED if job.ranks == 1 else _OFFLOADED[1:]
-    return {part: size for part, size in held.items() if part.endswith(kinds)}
-
-
 def _held(job: Job, sizes: Mapping[str, ModelSize]) -> Parts:
     """Returns what stays in memory through both phases. Adapters on the same base share its frozen weights."""
     parts: dict[str, Parts] = {}
@@ -238,17 +144,4 @@ def _held(job: Job, sizes: Mapping[str, ModelSize]) -> Parts:
         parts[name] = {"weights": frozen, "adapter": trained} if size.has_adapter else {"weights": frozen + trained}
         if training := job.workloads[name].training:
             parts[name] |= learner_state(size, training, job.ranks)
-    return _named(parts)
-
-
-def _named(by_policy: Mapping[str, Parts]) -> Parts:
-    """Returns the parts of several policies as one table. Those of a policy other than the main one get its name."""
-    return {
-        part if name == MAIN_POLICY else f"{name}: {part}": size
-        for name, parts in by_policy.items()
-        for part, size in parts.items()
-    }
-
-
-def _total(parts: Parts) -> int:
-    return sum(map(round, parts.values()))
+    return named(parts)

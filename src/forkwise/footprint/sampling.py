@@ -5,19 +5,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import nn
 
 from forkwise.errors import UserError
 from forkwise.footprint.model_size import ModelSize
 from forkwise.footprint.tracing import FAKE_TENSORS, LiveTensors
 from forkwise.footprint.workload import GroupShape, Parts, Workload, largest
 from forkwise.models.language_model import LanguageModel
+from forkwise.models.merged_adapter import merged_bytes
 from forkwise.models.packed_linears import packed_bytes
 from forkwise.models.settings import MemorySettings
 from forkwise.models.tree import PrefixTree
 from forkwise.samplers.embedded import kv_pool
 from forkwise.samplers.embedded.engine import Limits
 from forkwise.samplers.embedded.paged_engine import longest_sequence
-from forkwise.samplers.embedded.pool_size import PoolPlan, cache_bytes_per_token, is_elastic, sampler_limits
+from forkwise.samplers.embedded.sizing import SamplerPlan, cache_bytes_per_token, is_elastic, sampler_limits
 
 _TRACED_TOKENS = 256
 _FP32_COPIES = 3
@@ -55,7 +57,7 @@ class SamplerSize:
         """Returns the smallest cache that holds all the responses of an occasion, so that none is evicted."""
         return max((self._filled(groups) for groups in self._occasions), default=0)
 
-    def cache(self, plan: PoolPlan, free: float = 0, sharing: int = 1) -> float:
+    def cache(self, plan: SamplerPlan, free: float = 0, sharing: int = 1) -> float:
         """Returns the memory that the cache takes. If it is elastic, `sharing` samplers divide `free` bytes."""
         if not self._occasions:
             return 0
@@ -68,10 +70,15 @@ class SamplerSize:
         # A CPU commits only the pages that are touched.
         return min(pool, self.full_cache() + self._page_bytes * kv_pool.PAGES_ZEROED_PER_CALL)
 
-    def packed_linears(self) -> float:
-        packs = self._occasions and self.device_type == "cpu" and self.workload.model.fast_paths
-        plain = (each for each in self.model.skeleton.text_model.modules() if each not in self.model.quantized)
-        return packed_bytes(plain) if packs else 0
+    def merged_copy(self) -> float:
+        return merged_bytes(self._fast_modules) if not self.model.quantized else 0
+
+    def copies(self, merges_adapter: bool) -> Parts:
+        """Returns the copies of weights that the fast paths make. Where linears are packed, that includes merging."""
+        plain = (each for each in self._fast_modules if each not in self.model.quantized)
+        if self.device_type == "cpu" and (packed := packed_bytes(plain)):
+            return {"packed linears": packed}
+        return {"merged copy": self.merged_copy() if merges_adapter else 0}
 
     def working_memory(self) -> Parts:
         """Returns the most that one call of the engine needs beside the cache."""
@@ -90,6 +97,10 @@ class SamplerSize:
             {"activations": tokens * (self.model.traced(lambda: _prefill_bytes_per_token(model)) or 0)},
             {"logits": rows * model.config.vocab_size * (self.model.itemsize + 4 * _FP32_COPIES)},
         ]
+
+    @property
+    def _fast_modules(self) -> list[nn.Module]:
+        return list(self.model.skeleton.text_model.modules()) if self.workload.model.fast_paths else []
 
     @property
     def _occasions(self) -> list[list[GroupShape]]:
@@ -113,9 +124,9 @@ class SamplerSize:
     def _page_bytes(self) -> int:
         return kv_pool.PAGE_SIZE * self._token_bytes
 
-    def _limits(self, plan: PoolPlan | None = None, free: float = 0, sharing: int = 1) -> Limits:
+    def _limits(self, plan: SamplerPlan | None = None, free: float = 0, sharing: int = 1) -> Limits:
         model, context = self.model.skeleton, self.workload.context
-        return sampler_limits(model, context, self.memory, plan or PoolPlan(), self.device_type, free, sharing)
+        return sampler_limits(model, context, self.memory, plan or SamplerPlan(), self.device_type, free, sharing)
 
     def _filled(self, groups: Sequence[GroupShape], limit: int | None = None) -> float:
         """Returns the cache that these groups fill. The plain engine runs as many rows as fit in `limit` tokens."""

@@ -1,11 +1,13 @@
 """What a job asks of each of its models, in token counts."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from forkwise.learner.losses import Loss
 from forkwise.learner.settings import OptimSettings
 from forkwise.models.settings import ModelSettings
+from forkwise.trajectories import MAIN_POLICY
 
 Parts = dict[str, float]
 """Bytes, by what they hold."""
@@ -54,4 +56,17 @@ class Workload:
 
 def largest(*moments: Parts) -> Parts:
     """Returns the moment that needs the most memory."""
-    return max(moments, key=lambda parts: sum(parts.values()), default={})
+    return max(moments, key=total, default={})
+
+
+def named(by_policy: Mapping[str, Parts]) -> Parts:
+    """Returns the parts of several policies as one table. Those of a policy other than the main one get its name."""
+    return {
+        part if name == MAIN_POLICY else f"{name}: {part}": size
+        for name, parts in by_policy.items()
+        for part, size in parts.items()
+    }
+
+
+def total(parts: Parts) -> int:
+    return sum(map(round, parts.values()))

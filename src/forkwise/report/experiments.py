@@ -10,7 +10,7 @@ from forkwise.rewards.grader import without_call_policies
 from forkwise.trainer.folder import Line, flatten
 
 _SAME_EXPERIMENT = ("format", "seed", "out", "steps", "epochs", "eval.every", "vllm.urls", "vllm.folder", "vllm.start")
-_SAME_EXPERIMENT_TABLES = ("log.", "checkpoint.")
+_SAME_EXPERIMENT_TABLES = ("log.", "checkpoint.", "memory.")
 """With `_SAME_EXPERIMENT`, the settings that may differ between the runs of one experiment."""
 _NOT_IN_LABELS = ("model.load_args.",)
 """Settings that never appear in labels. They may hold an access token, and reports get shared."""

@@ -7,7 +7,8 @@ from forkwise.config.schema import Config
 from forkwise.errors import UserError
 from forkwise.footprint.advice import advise, describe_advice, size_text
 from forkwise.footprint.device import Device, find_device
-from forkwise.footprint.estimate import Estimator, Job, Plan
+from forkwise.footprint.estimate import Estimator
+from forkwise.footprint.job import Job, Plan
 from forkwise.footprint.workload import Parts, Workload
 from forkwise.learner.budget import describe_micro_batches
 from forkwise.models.classifier import count_parameters
@@ -63,7 +64,7 @@ def describe_plan(plan: Plan, device_type: str) -> str:
     line = f"Training in {describe_micro_batches(memory.tokens_on(device_type), bool(memory.gradient_checkpointing))}."
     if plan.offloads:
         return f"{line} The optimiser's state waits on the host during sampling."
-    return f"{line} The KV cache stays allocated during updates." if plan.pool.stays else line
+    return f"{line} The KV cache stays allocated during updates." if plan.sampler.keeps_pool else line
 
 
 def _reward_models(config: Config, device: Device) -> Parts:

@@ -8,7 +8,7 @@ from typing import Any
 from forkwise import terminal
 from forkwise.config.schema import Config
 from forkwise.data.problem_sets import ProblemSet
-from forkwise.footprint.estimate import Plan
+from forkwise.footprint.job import Plan
 from forkwise.footprint.workload import Workload
 from forkwise.models.language_model import LanguageModel
 from forkwise.models.loading import describe, load_model

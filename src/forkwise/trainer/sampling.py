@@ -8,7 +8,7 @@ import torch
 
 from forkwise import distributed
 from forkwise.config.schema import Config
-from forkwise.footprint.estimate import Plan
+from forkwise.footprint.job import Plan
 from forkwise.models.chat import ChatFormat
 from forkwise.models.language_model import LanguageModel
 from forkwise.models.settings import ModelSettings
@@ -26,7 +26,7 @@ def choose_sampler(
     """Yields a factory for the sampler. vLLM servers start now, so that a bad one fails before weights load."""
     if not (vllm := config.vllm):
         yield functools.partial(
-            EmbeddedSampler, chat=chat, memory=plan.memory, repeatable=config.repeatable, pool=plan.pool
+            EmbeddedSampler, chat=chat, memory=plan.memory, repeatable=config.repeatable, plan=plan.sampler
         )
         return
     with open_servers(vllm, server_requirements(config, model, chat)) as servers:

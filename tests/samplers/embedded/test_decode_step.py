@@ -20,8 +20,8 @@ from forkwise.samplers.embedded.engine import Limits
 from forkwise.samplers.embedded.fast_paths import FastPaths
 from forkwise.samplers.embedded.paged_attention import CpuPagedAttention, PagedAttention
 from forkwise.samplers.embedded.paged_engine import PagedEngine
-from forkwise.samplers.embedded.pool_size import PoolPlan
 from forkwise.samplers.embedded.sampler import EmbeddedSampler
+from forkwise.samplers.embedded.sizing import SamplerPlan
 from tests import architectures, plain
 from tests.samplers.embedded import fake_cuda_graphs
 
@@ -83,7 +83,7 @@ def sampler(model, tokenizer, graphs=False, keeps_pool=False):
     paths = FastPaths(WholeTable, CudaGraphs if graphs else None, [fused_norms], merged)
     with mock.patch("forkwise.samplers.embedded.sampler.choose_fast_paths", return_value=paths):
         return EmbeddedSampler(
-            model, plain.chat(tokenizer), MemorySettings(cache_gb=1e-4), pool=PoolPlan(stays=keeps_pool)
+            model, plain.chat(tokenizer), MemorySettings(cache_gb=1e-4), plan=SamplerPlan(keeps_pool=keeps_pool)
         )
 
 

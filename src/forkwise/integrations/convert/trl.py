@@ -14,7 +14,6 @@ _OTHER_NAMES = {
     "torch_dtype": "dtype",
     "model_init_kwargs.dtype": "dtype",
     "model_init_kwargs.torch_dtype": "dtype",
-    "activation_checkpointing": "gradient_checkpointing",
     "evaluation_strategy": "eval_strategy",
     "vllm_importance_sampling_cap": "vllm_importance_sampling_clip_max",
     **{f"generation_kwargs.{name}": name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")},
@@ -47,8 +46,9 @@ _IRRELEVANT = {
     "To upload a run, use `forkwise export --push`": "push_to_hub* hub_* overwrite_hub_revision",
     "Set the environment's variables in your shell": "env.*",
     "forkwise chooses its own kernels and placement": "attn_implementation *liger* torch_compile* tf32 use_cpu "
-    "use_cache *_checkpointing_kwargs* cache_implementation pad_to_multiple_of *transformers_continuous_batching* "
+    "use_cache cache_implementation pad_to_multiple_of *transformers_continuous_batching* "
     "use_transformers_paged torch_empty_cache_steps bnb_4bit_quant_storage *_full_eval full_determinism",
+    "forkwise fits the update to the device": "*_checkpointing *_checkpointing_kwargs*",
     "Under torchrun, forkwise shards with FSDP2": "deepspeed* ds3_* fsdp* ddp_* accelerator_config* local_rank "
     "parallelism_config* average_tokens_across_devices ignore_bias_buffers",
     "The built-in sampler needs no such setting. For vLLM, see docs/vllm.md": "vllm_mode vllm_model_impl vllm_server_* "
@@ -159,7 +159,6 @@ OPEN_R1 = replace(
         "beta": 0.04,
         "bf16": False,
         "dtype": "auto",
-        "gradient_checkpointing": False,
         "loss_type": "bnpo",
         "max_completion_length": 256,
         "max_prompt_length": 512,

@@ -44,6 +44,7 @@ _IRRELEVANT = {
     "forkwise chooses its own kernels and placement": "*micro_batch_size* *.use_remove_padding *use_fused_kernels "
     "*.use_liger *use_torch_compile *use_shm *_offload *log_prob_* *entropy_from_logits_* *entropy_checkpointing "
     "trainer.balance_batch trainer.device hybrid_engine",
+    "forkwise fits the update to the device": "*use_dynamic_bsz *max_token_len_per_gpu *gradient_checkpointing",
     "Under torchrun, forkwise shards with FSDP2, and has no Ray": "*.fsdp_config.* *.strategy *.megatron.* ref.* "
     "*ulysses_* ray_* nccl_timeout trainer.use_* trainer.v1.* trainer.ray_* *.num_workers",
     "The built-in sampler needs no such setting. For vLLM, see docs/vllm.md": "rollout.*_parallel_size "
@@ -237,9 +238,6 @@ _RULES: dict[str, Rule] = {
     ),
     "optim.adam_8bit": _adam_8bit,
     "optim.mini_batches": _mini_batches,
-    "memory.tokens": lambda source: (
-        source["actor.ppo_max_token_len_per_gpu"] if source["actor.use_dynamic_bsz"] else None
-    ),
     "vllm": lambda source: sampler(source, "rollout.name"),
     "eval.every": lambda source: max(source["trainer.test_freq"], 0),
     "eval.limit": _limit("data.val_max_samples"),

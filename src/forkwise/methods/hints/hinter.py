@@ -23,7 +23,7 @@ def add_hinter(hints: HintSettings, assembly: Assembly) -> None:
     if not hints.frozen:
         check_trainable(settings, hints.optim or config.optim)
     model = load_model(settings, config.seed + 1, share_with=reasoner.model)
-    sampler = EmbeddedSampler(model, chat, plan.memory, repeatable=config.repeatable, pool=plan.pool)
+    sampler = EmbeddedSampler(model, chat, plan.memory, repeatable=config.repeatable, plan=plan.sampler)
     policy = assembly.policies[HINTER] = Policy(sampler, chat, hints.sampling, config.seed)
     if hints.frozen:
         assembly.frozen[HINTER] = model

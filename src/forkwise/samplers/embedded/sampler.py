@@ -1,15 +1,19 @@
 """The in-process sampler. It builds an engine at the first request, and frees or resets it before each update."""
 
+import gc
 import itertools
+import logging
 import threading
 import weakref
 from dataclasses import replace
 from typing import ClassVar
 
+from forkwise import metrics
 from forkwise.models.chat import ChatFormat
 from forkwise.models.hardware import inference_on
 from forkwise.models.language_model import LanguageModel
-from forkwise.models.memory import empty_cache, explaining_out_of_memory, free_bytes
+from forkwise.models.memory import empty_cache, explaining_out_of_memory, free_bytes, is_out_of_memory
+from forkwise.models.merged_adapter import merged_bytes
 from forkwise.models.overrides import Overrides, overriding
 from forkwise.models.settings import MemorySettings
 from forkwise.samplers.base import Completion, GenerationRequest, ReadRequest, Sampler
@@ -17,10 +21,14 @@ from forkwise.samplers.embedded.engine import Engine, Limits, Results
 from forkwise.samplers.embedded.fast_paths import choose_fast_paths
 from forkwise.samplers.embedded.paged_engine import PagedEngine
 from forkwise.samplers.embedded.plain_engine import PlainEngine
-from forkwise.samplers.embedded.pool_size import PoolPlan, is_elastic, sampler_limits
+from forkwise.samplers.embedded.sizing import SamplerPlan, has_room_to_merge, is_elastic, sampler_limits
 from forkwise.scheduling import Batcher
 from forkwise.trajectories import Floats
 
+logger = logging.getLogger(__name__)
+
+_MAX_RESTARTS = 3
+"""How often one rollout may run out of memory."""
 _MAX_STEPS_PER_CALL = 8
 """Engine steps between checks for new requests. With fewer, switching threads would slow a small model down."""
 
@@ -37,12 +45,14 @@ class EmbeddedSampler(Sampler):
         memory: MemorySettings,
         repeatable: bool | None = None,
         *,
-        pool: PoolPlan | None = None,
-        merges_adapter: bool = True,
+        plan: SamplerPlan | None = None,
     ) -> None:
-        """With `merges_adapter`, LoRA is sampled from a copy of `merged_bytes`, which stays as long as the pool."""
-        self._model, self._chat, self._memory, self._pool = model, chat, memory, pool or PoolPlan()
-        self._paths = choose_fast_paths(model, chat, merges_adapter)
+        self._model, self._chat, self._memory, self._plan = model, chat, memory, plan or SamplerPlan()
+        merges = self._plan.merges_adapter
+        if merges is None:
+            merges = has_room_to_merge(merged_bytes(model.modules()), model.device.type, self._free_bytes())
+        self._paths = choose_fast_paths(model, chat, merges)
+        self._restarts = 0
         self._started: Engine | None = None
         self._captured: object = None
         """What the engine's graphs take for granted: the weights' addresses, and which layers are overridden."""
@@ -68,7 +78,8 @@ class EmbeddedSampler(Sampler):
 
     def release(self) -> None:
         with self._lock:
-            if self._started and self._pool.stays:
+            self._restarts = 0
+            if self._started and self._plan.keeps_pool:
                 self._started.reset()
                 self._overrides = None
             else:
@@ -76,7 +87,7 @@ class EmbeddedSampler(Sampler):
 
     def free_pool(self) -> None:
         """Frees the pool and the graphs now, and at every later release."""
-        self._pool = replace(self._pool, stays=False)
+        self._plan = replace(self._plan, keeps_pool=False)
         self.release()
 
     @classmethod
@@ -107,17 +118,36 @@ class EmbeddedSampler(Sampler):
         advice = "Set a smaller memory.cache_gb to leave room beside the cache, or lower memory.tokens."
         with self._lock, inference_on(self._model.device), explaining_out_of_memory("sampling", advice):
             self._open |= new_requests
-            if self._started and self._overrides is not None:
-                engine, overrides = self._started, self._overrides
-                engine.add(new_requests)
-            else:
-                engine, overrides = self._started, self._overrides = self._start()
-                engine.add(self._open)
-            with overriding(overrides):
-                results: Results = next(filter(None, (engine.step() for _ in range(_MAX_STEPS_PER_CALL))), {})
-            for request_id in results:
-                del self._open[request_id]
-            return results
+            try:
+                return self._advance(new_requests)
+            except Exception as error:
+                can_shrink = is_elastic(self._memory, self._model.device.type) and self._restarts < _MAX_RESTARTS
+                if not (is_out_of_memory(error) and can_shrink):
+                    raise
+            self._restart_with_more_room()  # Until here, the error's traceback held on to the pool.
+            return {}
+
+    def _advance(self, new_requests: dict[int, GenerationRequest | ReadRequest]) -> Results:
+        if self._started and self._overrides is not None:
+            engine, overrides = self._started, self._overrides
+            engine.add(new_requests)
+        else:
+            engine, overrides = self._started, self._overrides = self._start()
+            engine.add(self._open)
+        with overriding(overrides):
+            results: Results = next(filter(None, (engine.step() for _ in range(_MAX_STEPS_PER_CALL))), {})
+        for request_id in results:
+            del self._open[request_id]
+        return results
+
+    def _restart_with_more_room(self) -> None:
+        """The next step sizes a new pool from what is free now, and starts the open requests again."""
+        logger.warning("Sampling ran out of memory, so it starts again with a smaller KV cache.")
+        metrics.count("out_of_memory_retries")
+        self._restarts += 1
+        self._plan = replace(self._plan, keeps_pool=False, working_bytes=2 * self._plan.working_bytes)
+        self._free()
+        gc.collect()
 
     def _start(self) -> tuple[Engine, Overrides]:
         """Returns an empty engine, which is the kept one if its graphs still hold, and the weights' overrides."""
@@ -141,7 +171,12 @@ class EmbeddedSampler(Sampler):
         device = self._model.device
         # Samplers that have yet to start on this device, such as a hinter's, get equal shares.
         sharing = sum(each._model.device == device and not each._started for each in self._all)
-        free = free_bytes(device, self._memory.device_bytes) if is_elastic(self._memory, device.type) else 0
+        memory, context = self._memory, self._chat.context
         return sampler_limits(
-            self._model, self._chat.context, self._memory, self._pool, device.type, free, max(1, sharing)
+            self._model, context, memory, self._plan, device.type, self._free_bytes(), max(1, sharing)
         )
+
+    def _free_bytes(self) -> float:
+        """A CPU's free memory decides nothing, so that a run repeats."""
+        device = self._model.device
+        return 0 if device.type == "cpu" else free_bytes(device, self._memory.device_bytes)

@@ -1,4 +1,4 @@
-"""Sizes the KV cache's pool."""
+"""Decides how much memory a sampler takes: the KV cache's pool, and a merged copy of an adapter."""
 
 from dataclasses import dataclass
 
@@ -8,18 +8,26 @@ from forkwise.samplers.embedded.engine import Limits
 
 _GIB = 2**30
 _CPU_CACHE_BYTES = 4 * _GIB
+_MOST_MERGED_ON_CPU = 2 * _GIB
 
 
 @dataclass(frozen=True)
-class PoolPlan:
+class SamplerPlan:
     """What a run's estimate of its memory tells a sampler. The defaults suit a job that has no estimate."""
 
-    most: float | None = None
-    """The most bytes that the pool may take, unless `memory.cache_gb` says otherwise."""
-    working: float = 6 * _GIB
-    """The bytes to leave beside the pool on an accelerator, for a prefill's activations and the logits."""
-    stays: bool = False
-    """Whether the pool and the captured graphs stay allocated through an update."""
+    most_pool_bytes: float | None = None
+    """`memory.cache_gb` overrules it."""
+    working_bytes: float = 6 * _GIB
+    """What to leave beside the pool on an accelerator, for a prefill's activations and the logits."""
+    keeps_pool: bool = False
+    """Whether the pool, the captured graphs and a merged copy stay allocated through an update."""
+    merges_adapter: bool | None = None
+    """None leaves it to `has_room_to_merge`."""
+
+
+def has_room_to_merge(size: float, device_type: str, free: float) -> bool:
+    """Returns whether merged copies of this size are worth their memory, which the pool would otherwise get."""
+    return size <= (_MOST_MERGED_ON_CPU if device_type == "cpu" else free / 3)
 
 
 def is_elastic(memory: MemorySettings, device_type: str) -> bool:
@@ -31,7 +39,7 @@ def sampler_limits(
     model: LanguageModel,
     context: int,
     memory: MemorySettings,
-    plan: PoolPlan,
+    plan: SamplerPlan,
     device_type: str,
     free: float,
     sharing: int,
@@ -41,8 +49,9 @@ def sampler_limits(
     if memory.cache_gb:
         size = memory.cache_gb * _GIB
     else:
-        size = _CPU_CACHE_BYTES if device_type == "cpu" else max(0.9 * free - plan.working, 0.4 * free) / sharing
-        size = min(size, plan.most or size, 2 * rows * context * token_bytes)  # A small model could never fill more.
+        size = _CPU_CACHE_BYTES if device_type == "cpu" else max(0.9 * free - plan.working_bytes, 0.4 * free) / sharing
+        most_ever_filled = 2 * rows * context * token_bytes
+        size = min(size, plan.most_pool_bytes or size, most_ever_filled)
     return Limits(int(size / token_bytes), memory.tokens_on(device_type), rows)
 
 
