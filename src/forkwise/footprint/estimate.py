@@ -13,7 +13,13 @@ from forkwise.footprint.model_size import ModelSize
 from forkwise.footprint.sampler_plan import ElasticCache, plan_samplers
 from forkwise.footprint.sampling import SamplerSize
 from forkwise.footprint.tracing import OverLimit
-from forkwise.footprint.update import largest_micro_batch, learner_state, sharding_memory, trace_micro_batch
+from forkwise.footprint.update import (
+    MicroBatchShape,
+    largest_micro_batch,
+    learner_state,
+    sharding_memory,
+    trace_micro_batch,
+)
 from forkwise.footprint.workload import Parts, largest, named, total
 from forkwise.learner.building import check_device, check_trainable
 from forkwise.models.settings import MemorySettings, ModelSettings
@@ -44,6 +50,8 @@ class Estimator:
     def __init__(self) -> None:
         self._sizes: dict[tuple[str, torch.dtype], ModelSize] = {}
         self._traces: dict[tuple[object, ...], Parts] = {}
+        self._exceeded: dict[tuple[object, ...], float] = {}
+        """The highest limit at which each unfinished trace gave up."""
 
     def size_of(self, model: ModelSettings, device: Device) -> ModelSize:
         key = repr(model), device.dtype_of(model)
@@ -108,13 +116,19 @@ class Estimator:
         if job.ranks > 1:
             parts |= sharding_memory(size, frozen_too=not workload.keeps_copy)
         shape = largest_micro_batch(size.skeleton, training, job.ranks, memory.tokens_on(job.device.type))
-        key = size.skeleton, shape, bool(memory.gradient_checkpointing), bool(training.loss.entropy_target)
-        if key not in self._traces:
-            self._traces[key] = size.traced(lambda: trace_micro_batch(*key, limit - total(parts))) or {}
-        parts |= self._traces[key]
+        variant = bool(memory.gradient_checkpointing), bool(training.loss.entropy_target)
+        parts |= self._traced(size, shape, variant, limit - total(parts))
         if job.device.type == "cuda":
             parts["fragmentation"] = _FRAGMENTATION * parts.get("activations", 0)
         return parts
+
+    def _traced(self, size: ModelSize, shape: MicroBatchShape, variant: tuple[bool, bool], limit: float) -> Parts:
+        if (key := (size.skeleton, shape, *variant)) not in self._traces:
+            if limit <= self._exceeded.get(key, 0):
+                raise OverLimit
+            self._exceeded[key] = limit
+            self._traces[key] = size.traced(lambda: trace_micro_batch(*key, limit)) or {}
+        return self._traces[key]
 
 
 def _choices(job: Job) -> Iterator[MemorySettings]:

@@ -41,7 +41,8 @@ def plan_run(config: Config, outline: Outline) -> Plan:
         if _AMPLE_BYTES_PER_PARAMETER * parameters < job.device.host:
             estimator.check(job)
             return Plan(config.memory)
-    estimate = estimator.estimate(job)
+    with terminal.progress(lambda: "Fitting the job to the device"):
+        estimate = estimator.estimate(job)
     if estimate.fits is False:
         assert estimate.available is not None
         verdict = (
