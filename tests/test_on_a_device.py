@@ -308,3 +308,20 @@ def test_the_dry_run_estimates_the_peak(simulate, job, random_model):
     estimate, peak = simulate(estimate_and_peak, job)
     assert estimate.fits
     assert estimate.peak == pytest.approx(peak, rel=0.25)
+
+
+def test_a_job_that_does_not_fit_is_refused_unless_its_limit_allows_a_try(simulate, job):
+    job |= GRPO | {"sampling.max_tokens": 200, "memory": {"tokens": 1024, "gradient_checkpointing": False}}
+    with pytest.raises(UserError, match=r"(?s)doesn't fit sim.*--set memory\..* fits"):
+        simulate(planned, job, 3 * MIB)
+    assert simulate(planned, job | {"memory.device_gb": 1}, 3 * MIB).memory.tokens == 1024
+
+
+def planned(job, free):
+    from tests import simulated_device
+
+    with (
+        simulated_device.free_memory(free),
+        open_resources(load_config(None, job), RunFolder(Path(job["out"]))) as opened,
+    ):
+        return opened.plan

@@ -6,15 +6,8 @@ import pytest
 
 import forkwise
 from forkwise.methods.registry import load_config
+from forkwise.models.settings import MemorySettings
 
-KV_BYTES = {
-    "Qwen/Qwen3-8B": 2 * 36 * 8 * 128 * 2,
-    "Qwen/Qwen3-0.6B": 2 * 28 * 8 * 128 * 2,
-    "Qwen/Qwen2.5-3B-Instruct": 2 * 36 * 2 * 128 * 2,
-    "Qwen/Qwen2.5-7B-Instruct": 2 * 28 * 4 * 128 * 2,
-    "allenai/Olmo-3-7B-Instruct-SFT": 2 * 32 * 32 * 128 * 2,
-}
-"""For a token: keys and values, times layers, heads, head size and bf16's bytes."""
 PAPERS = {
     "hdl-math": ("hdl", 128 * 16),
     "hdl-scienceworld": ("hdl", 128 * 16),
@@ -32,13 +25,11 @@ def test_every_recipe_is_listed():
 
 
 @pytest.mark.parametrize("name", PAPERS)
-def test_a_recipe_loads_with_its_papers_batch_and_room_for_its_longest_response(name):
+def test_a_recipe_loads_with_its_papers_batch_and_leaves_memory_to_be_fitted(name):
     config = load_config(name, {})
     group = config.offline.correct + config.offline.incorrect if config.offline else config.rollout.group_size
     assert (config.method, config.problems_per_step * group) == PAPERS[name]
-    longest = config.sampling.max_tokens + (config.prompt.max_tokens or 2048)
-    assert longest <= config.memory.tokens_on("cuda")
-    assert longest * KV_BYTES[config.model.name] <= config.memory.cache_gb * 2**30 / 4
+    assert config.memory == MemorySettings()
 
 
 def test_the_slurm_example_starts_one_torchrun_on_each_node():

@@ -107,6 +107,17 @@ def test_an_ample_pool_stays_and_a_short_one_gets_the_optimisers_room(estimator,
     assert short.cache.takes > 80 * GB - 14 * PARAMETERS
 
 
+def test_an_evaluation_does_not_decide_how_every_step_runs(estimator, job_with):
+    job = job_with(available=80 * GB)
+    job.workloads[MAIN_POLICY].rollouts["evaluation"] = [GroupShape(100, 4000, 1)] * 5000
+    plan = estimator.estimate(job).plan
+    assert plan.sampler.keeps_pool and not plan.offloads
+
+
+def test_nothing_is_offloaded_where_the_host_shares_the_memory(estimator, job_with):
+    assert not estimator.estimate(job_with(kind="mps", available=80 * GB, prompts=256)).plan.offloads
+
+
 def test_an_adapter_is_merged_for_sampling_only_where_the_copy_leaves_room(estimator, job_with):
     roomy, tight = (estimator.estimate(job_with({"model.lora": True}, available=size * GB)) for size in (80, 5.4))
     assert roomy.phases["sampling"]["merged copy"] == pytest.approx(2 * 2 * LAYER, rel=1e-3)

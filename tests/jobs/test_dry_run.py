@@ -64,7 +64,7 @@ def test_a_job_that_does_not_fit_is_refused_and_told_what_would_help(job, ask):
     status, out, _ = ask(job)
     assert status == 0 and "will not fit" in out
     assert "--set memory." in out and " fits\n" in out
-    with pytest.raises(UserError, match=r"(?s)needs an estimated .* 510.0 MB are available.*--set memory\..* fits"):
+    with pytest.raises(UserError, match=r"(?s)estimated peak is .* 510.0 MB are available.*--set memory\..* fits"):
         forkwise.train(**job)
     assert not (job["out"] / "config.toml").exists()
 

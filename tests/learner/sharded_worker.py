@@ -109,7 +109,7 @@ def overflow_case(name):
     return {"moved": plain.relative_error(weights(model), start), "log": tally.summary()}
 
 
-def out_of_memory_case(name, failing_call, backward):
+def out_of_memory_case(name, failing_call, where):
     """One rank runs out of memory in the middle of a pass. Early calls are the KL reference's."""
     (sharded, single), _ = learners(name)
     calls = itertools.count(1)
@@ -118,8 +118,13 @@ def out_of_memory_case(name, failing_call, backward):
         if distributed.rank() == 1 and next(calls) == failing_call:
             raise torch.OutOfMemoryError("Tried to allocate too much.")
 
-    mlp = sharded.weights.model.layers[0].mlp
-    mlp.register_full_backward_hook(fail) if backward else mlp.register_forward_hook(fail)
+    model, make_ancestors = sharded.weights.model, sharded.weights.model.ancestors
+    if where == "allocating":
+        model.ancestors = lambda segments: fail() or make_ancestors(segments)
+    elif where == "forward":
+        model.layers[0].mlp.register_forward_hook(fail)
+    else:
+        model.layers[0].mlp.register_full_backward_hook(fail)
     with metrics.collect() as tally:
         for learner in (single, sharded):
             learner.accumulate(learner.plan(plain.flat(share(learner, GROUPS))))
@@ -225,9 +230,10 @@ def main(folder):
             "full update": update_case(models["qwen3"]),
             "lora update": update_case(models["llama"], lora=True),
             "overflow": overflow_case(models["llama"]),
-            "short while scoring": out_of_memory_case(models["llama"], 2, backward=False),
-            "short in a forward pass": out_of_memory_case(models["llama"], 7, backward=False),
-            "short in a backward pass": out_of_memory_case(models["llama"], 2, backward=True),
+            "short before any pass": out_of_memory_case(models["llama"], 1, "allocating"),
+            "short while scoring": out_of_memory_case(models["llama"], 2, "forward"),
+            "short in a forward pass": out_of_memory_case(models["llama"], 7, "forward"),
+            "short in a backward pass": out_of_memory_case(models["llama"], 2, "backward"),
             "user error": user_error_case(),
             "interrupted": [
                 interrupted_case(models["llama"], folder, mock.patch.object(owner, name, wrap(getattr(owner, name))))

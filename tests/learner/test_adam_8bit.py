@@ -7,7 +7,6 @@ import torch
 from forkwise.errors import UserError
 from forkwise.learner.building import check_trainable
 from forkwise.learner.settings import OptimSettings
-from forkwise.settings import stored
 from forkwise.trainer.checkpoints import Checkpoints, Progress
 from tests import plain
 from tests.architectures import load, settings
@@ -57,8 +56,3 @@ def test_it_is_refused_under_torchrun(random_model, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(UserError, match="is for one process"):
         check_trainable(settings(random_model()), OptimSettings(adam_8bit=True))
-
-
-def test_it_is_stored_only_if_on():
-    assert "adam_8bit" not in stored(OptimSettings())
-    assert stored(OptimSettings(adam_8bit=True))["adam_8bit"] is True

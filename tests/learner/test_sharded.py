@@ -112,7 +112,9 @@ def test_one_ranks_overflow_or_user_error_reaches_both(results):
     assert results["user error"] == ("Rank 1 failed.",) * 2
 
 
-@pytest.mark.parametrize("case", ["short while scoring", "short in a forward pass", "short in a backward pass"])
+@pytest.mark.parametrize(
+    "case", ["short before any pass", "short while scoring", "short in a forward pass", "short in a backward pass"]
+)
 def test_both_ranks_repeat_a_mini_batch_if_one_runs_out_of_memory(case, results):
     for result in results[case]:
         assert result["error"] < 1e-5 and result["log"] == {"out_of_memory_retries": 1}

@@ -125,7 +125,7 @@ def test_a_mini_batch_that_runs_out_of_memory_is_repeated_in_smaller_pieces(llam
     assert plain.relative_error(found, gradient(plain.learner(llama()), SAMPLES)) < 1e-5
     assert tally.summary() == {"out_of_memory_retries": 3} and "up to 16 tokens, with gradient" in caplog.text
     with pytest.raises(torch.OutOfMemoryError):
-        gradient(plain.learner(failing(llama(), [0])), SAMPLES)
+        gradient(plain.learner(failing(llama(), [0]), memory={"tokens": 16}), SAMPLES)
 
 
 def test_micro_batches_grow_again_once_memory_is_no_longer_short(llama, monkeypatch):

@@ -154,7 +154,7 @@ def test_the_trial_catches_a_gradient_that_is_wrong_only_on_a_segment(tokenizer)
 
 
 def test_flex_attention_fails_rather_than_run_uncompiled(unfused_flex, monkeypatch):
-    monkeypatch.setattr(flex_attention, "_MAX_COMPILATIONS", 1)
+    monkeypatch.setattr("forkwise.models.compiling._MAX_COMPILATIONS", 1)
     attention, inputs = FlexTreeAttention(mask := masked(7), CPU), heads(mask)
     attention(layer := Layer(None, 0.3, None, None, None), *inputs)
     with pytest.raises(torch._dynamo.exc.FailOnRecompileLimitHit):

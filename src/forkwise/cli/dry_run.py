@@ -8,7 +8,7 @@ from pydantic_core import to_jsonable_python
 
 from forkwise import distributed
 from forkwise.cli import common
-from forkwise.footprint.advice import describe_advice, size_text
+from forkwise.footprint.advice import describe_advice, describe_need, size_text
 from forkwise.footprint.estimate import Estimate
 from forkwise.jobs.dry_run import DryRun, dry_run
 from forkwise.trajectories import MAIN_POLICY
@@ -63,12 +63,11 @@ def _verdict(run: DryRun) -> Iterator[str]:
         )
     if run.vllm_command:
         yield f"The vLLM servers are not contacted. Each needs these flags:\n  {run.vllm_command}"
-    peak = f"The estimated peak is {size_text(memory.peak)}"
     if memory.available is None:
+        peak = f"The estimated peak is {size_text(memory.peak)}"
         yield f"{peak}, with the slowest settings. To see those for your card, set memory.device_gb to its size."
     else:
-        outcome = "should fit" if memory.fits else "will not fit, and would be refused"
-        yield f"{peak}, and {size_text(memory.available)} are available: the job {outcome}."
+        yield f"The job {'should fit' if memory.fits else 'will not fit'}. {describe_need(memory)}"
     if memory.fits is False:
         yield from describe_advice(run.advice)
     yield "The checks passed. Nothing was trained or written."

@@ -53,6 +53,15 @@ def advise(estimator: Estimator, job: Job) -> list[Advice]:
     return [Advice(setting, found.peak, bool(found.fits)) for setting, found in steps.items() if found]
 
 
+def describe_need(estimate: Estimate) -> str:
+    """Returns a sentence that compares what a job needs with what its device has."""
+    assert estimate.available is not None
+    if (cache := estimate.cache) and estimate.peak <= estimate.available and not estimate.fits:
+        needed, left = size_text(cache.least), size_text(cache.takes or 0)
+        return f"Its longest sequence needs a KV cache of {needed}, and an estimated {left} are left for it."
+    return f"Its estimated peak is {size_text(estimate.peak)}, and {size_text(estimate.available)} are available."
+
+
 def describe_advice(advice: Sequence[Advice]) -> Iterator[str]:
     """Yields the lines to show for a job that doesn't fit."""
     if advice:
@@ -61,6 +70,7 @@ def describe_advice(advice: Sequence[Advice]) -> Iterator[str]:
         yield f"  --set {each.setting:36}{size_text(each.peak):>11}" + ("  fits" if each.fits else "")
     if not any(each.fits for each in advice):
         yield "To fit, it needs a lower sampling.max_tokens, a smaller model, or more GPUs under torchrun."
+    yield "If the device has more than this, or you want to try all the same, raise memory.device_gb above the peak."
 
 
 def size_text(size: float) -> str:

@@ -96,7 +96,8 @@ class Estimator:
 
         phases, main = {"sampling": sampling, "update": update}, sizes[MAIN_POLICY]
         if job.ranks > 1 and not job.workloads[MAIN_POLICY].keeps_copy:  # Each rank loads the model, then shards it.
-            phases["loading"] = {"the process": device.baseline, "weights": main.parameters * main.itemsize}
+            others = {"the process": device.baseline, "vLLM": sampling.get("vLLM", 0)} | job.besides
+            phases["loading"] = others | {"weights": main.parameters * main.itemsize}
         if device.type == "cpu" and job.workloads[MAIN_POLICY].model.merge_adapter and main.has_adapter:
             phases["export"] = held | {"merged weights": main.parameters * main.itemsize}
         peak = total(largest(*phases.values()))

@@ -51,14 +51,15 @@ def plan_samplers(
         update["freed by the sampler"] = total(caches) + total(copies)
         return Plan(memory, plan), None
 
-    needed = sum(each.cache(SamplerPlan()) if memory.cache_gb else each.full_cache() for each in active.values())
+    needed = sum(each.cache(SamplerPlan()) if memory.cache_gb else each.step_cache() for each in active.values())
     offloads = _offload_if_short(job, sampling, needed)
     # A pool that stays can't grow for a longer prompt, such as hindsight's. So it needs room for twice the responses.
     most_kept = _KEPT_POOL_SHARE * room_beside_update
     keeps = bool(active) and not offloads and (needed if memory.cache_gb else 2 * needed) <= most_kept < math.inf
-    plan = SamplerPlan(most_kept / len(active) if keeps else None, total(working), keeps, merges)
+    late = sum(each.model.parameters * each.model.itemsize for each in active.values() if each.workload.loads_late)
+    plan = SamplerPlan(most_kept / len(active) if keeps else None, total(working) + late, keeps, merges)
 
-    pools = _pools(active, plan, free=(job.available or 0) - total(sampling) + total(working))
+    pools = _pools(active, plan, free=(job.available or 0) - total(sampling) + plan.working_bytes)
     counted = pools if keeps or memory.cache_gb else {name: each.least_cache() for name, each in active.items()}
     caches = named({name: {"KV cache": size} for name, size in counted.items()})
     sampling |= caches
@@ -66,8 +67,10 @@ def plan_samplers(
         update |= caches | copies
     if memory.cache_gb or not active:
         return Plan(memory, plan, offloads), None
-    least, takes = sum(each.least_cache() for each in active.values()), total(pools) if job.available else None
-    return Plan(memory, plan, offloads), ElasticCache(round(least), round(max(least, needed)), takes)
+    least = sum(each.least_cache() for each in active.values())
+    full = max(least, sum(each.full_cache() for each in active.values()))
+    cache = ElasticCache(round(least), round(full), total(pools) if job.available else None)
+    return Plan(memory, plan, offloads), cache
 
 
 def _offload_if_short(job: Job, sampling: Parts, needed: float) -> bool:
@@ -76,6 +79,8 @@ def _offload_if_short(job: Job, sampling: Parts, needed: float) -> bool:
     kinds = ("optimiser state", "fp32 master weights") if job.ranks == 1 else ("optimiser state",)
     state = {part: size for part, size in sampling.items() if part.endswith(kinds)}
     is_short = job.available is not None and total(sampling) + needed > job.available
+    if job.device.type == "mps":  # Its memory is the host's.
+        return False
     if not is_short or not 0 < 2 * total(state) < job.device.host:  # Pinned memory is rounded up to powers of two.
         return False
     for part in state:

@@ -53,6 +53,11 @@ class SamplerSize:
             return self._token_bytes * self._longest
         return self._page_bytes * (-(-self._longest // kv_pool.PAGE_SIZE) + 2)  # With the spare and the padding page.
 
+    def step_cache(self) -> float:
+        """Returns the smallest cache that holds a step's responses. An evaluation is too rare to plan for."""
+        groups = self.workload.rollouts.get("step", [])[:: self.ranks]
+        return max(self.least_cache(), self._filled(groups)) if groups else self.full_cache()
+
     def full_cache(self) -> float:
         """Returns the smallest cache that holds all the responses of an occasion, so that none is evicted."""
         return max((self._filled(groups) for groups in self._occasions), default=0)

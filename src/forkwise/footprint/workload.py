@@ -46,6 +46,8 @@ class Workload:
     """Whether vLLM samples in place of this process."""
     keeps_copy: bool = True
     """Whether each of several ranks keeps the whole model beside its shards."""
+    loads_late: bool = False
+    """Whether its weights load only at their first use, when other samplers have sized their pools."""
     training: Training | None = None
 
     @property

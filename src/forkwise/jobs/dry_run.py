@@ -1,7 +1,7 @@
 """`forkwise train --dry-run`: makes every check of a run that needs no weights, and estimates its memory."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -75,7 +75,9 @@ def _summarize(config: Config, outline: Outline, ranks: int) -> DryRun:
     done = _steps_done(folder)
     steps = total_steps(config, outline.problems, folder, done)
     job, estimator = job_of(config, outline, ranks, local_ranks=ranks), Estimator()
-    device = job.device
+    device, limit = job.device, config.memory.device_bytes
+    if limit and device.type != "cpu" and limit > (device.total or 0):  # It asks about a card that isn't here.
+        job = replace(job, device=replace(device, available=limit, total=limit))
     models = {}
     for name, each in workloads.items():
         size = estimator.size_of(each.model, device)

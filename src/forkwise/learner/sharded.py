@@ -36,6 +36,8 @@ class ShardedLearner(Learner):
         super().__init__(weights, *settings)
         self._lockstep = Lockstep(weights.model)
         self._padding = padding(weights.model.shares_prefixes)
+        with torch.no_grad():  # FSDP sets itself up in its first pass, and can't be reset before that.
+            weights.model.score(self._padding, weights.model.ancestors([]), temperature=1.0, with_entropy=False)
 
     def accumulate(self, batch: MiniBatch, old: Tensor | None = None) -> dict[str, float]:
         totals: defaultdict[str, float] = defaultdict(float)

@@ -63,7 +63,7 @@ class Weights:
     def offload(self) -> None:
         """Moves the optimiser's state to the host, until `onload`. It can be saved and loaded there."""
         self._move_state(torch.device("cpu"))
-        torch.get_device_module(self.model.device).synchronize()
+        torch.get_device_module(self.model.device).synchronize(self.model.device)
         empty_cache(self.model.device)
 
     def onload(self) -> None:

@@ -17,16 +17,15 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from forkwise.models.attention import Layer
+from forkwise.models.compiling import compiling_for_all_lengths
 from forkwise.models.flex_tiles import Card, tile_options
-from forkwise.models.torch_private import compiler_settings, mark_dynamic
+from forkwise.models.torch_private import mark_dynamic
 from forkwise.models.transfer import upload
 from forkwise.models.tree import TreeMask
 
 _BLOCK_SIZE = 128
 _MIN_BLOCKS = 2
 """torch would recompile for a dimension of size 1."""
-_MAX_COMPILATIONS = 64
-"""torch's default limit is 8, which a model with two kinds of layer can exceed."""
 
 
 class Plan(NamedTuple):
@@ -58,7 +57,7 @@ class FlexTreeAttention:
         options: dict[str, Any] = {"IS_DIVISIBLE": True}
         if card := _card(self._device):
             options |= tile_options(card, query.dtype, key.shape[-1], value.shape[-1])
-        with compiler_settings(recompile_limit=_MAX_COMPILATIONS, specialize_float=True):
+        with compiling_for_all_lengths():
             output, lse = _compiled()(*inputs, plan, layer.scale, layer.softcap, layer.sinks is not None, options)
         output = output[:, :, :count]
         if layer.sinks is None:

@@ -4,7 +4,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from forkwise.models.compiling import MIN_FUSED_TOKENS
 from forkwise.models.language_model import LanguageModel
 from forkwise.models.trials import relative_error
 
@@ -20,10 +19,12 @@ def fusion_pays(model: LanguageModel, tokens_per_step: int) -> bool:
 
 def try_fusion(model: LanguageModel) -> None:
     """Compiles the layers and the log-probabilities, and keeps them if they match and serve other lengths too."""
+    # A GPU's kernels are tuned for the first length that they see.
+    lengths = (49, 67) if model.device.type == "cpu" else (1019, 773)
 
     def error() -> float:
         errors: list[float] = []
-        for length, stance in ((3 * MIN_FUSED_TOKENS + 1, "default"), (4 * MIN_FUSED_TOKENS + 3, "fail_on_recompile")):
+        for length, stance in zip(lengths, ("default", "fail_on_recompile"), strict=True):
             expected = _outputs(model, length, fuses=False)
             with torch.compiler.set_stance(stance):
                 errors += map(relative_error, _outputs(model, length, fuses=True), expected)
@@ -31,7 +32,9 @@ def try_fusion(model: LanguageModel) -> None:
 
     # Fused kernels round less often than transformers' own code, and in bf16 the gradient of a deep model shows that.
     tolerance = 1e-3 if model.dtype == torch.float32 else 0.25
+    model.checkpoints_gradients = True  # The trial must fit wherever an update does.
     model.fuses = model.trials.passes("the fused update", "the model's own layers", error, tolerance)
+    model.checkpoints_gradients = False
 
 
 def _outputs(model: LanguageModel, length: int, fuses: bool) -> list[Tensor]:

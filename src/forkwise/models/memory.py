@@ -27,13 +27,18 @@ def total_bytes(device: torch.device) -> int:
 def free_bytes(device: torch.device, limit: float | None = None) -> float:
     """Returns an accelerator's free memory, after emptying torch's cache. This process may use `limit` in all."""
     empty_cache(device)
+    free: float
     if device.type == "mps":
         held = torch.mps.driver_allocated_memory()
         free = total_bytes(device) - held
     else:
         module = torch.get_device_module(device)
         held, free = module.memory_reserved(device), module.mem_get_info(device)[0]
-    return min(free, max(0, limit - baseline_bytes(device.type) - held)) if limit else free
+    if limit:
+        free = min(free, limit - baseline_bytes(device.type) - held)
+    if device.type == "cuda":  # A model that a part loads doesn't know the job's limit, but the allocator does.
+        free = min(free, torch.cuda.get_per_process_memory_fraction(device) * total_bytes(device) - held)
+    return max(0, free)
 
 
 @contextlib.contextmanager

@@ -89,7 +89,9 @@ class MemorySettings(Settings):
     device_gb: PositiveFloat | None = None
     """Use at most this many GB of the device. A dry run takes it as the size of a card that isn't here."""
     tokens: PositiveInt | None = None
-    """The most tokens in a micro-batch or a prefill chunk. Unset, it is chosen to fit the device."""
+    """The most tokens in a micro-batch or a prefill chunk. Unset, a run chooses it to fit the device, and other
+    jobs take 2,048 on a CPU and 8,192 elsewhere.
+    """
     cache_gb: PositiveFloat | None = None
     """The size of the embedded sampler's KV cache, in GiB. Unset, it is chosen to fit the device."""
     gradient_checkpointing: bool | None = None

@@ -49,6 +49,13 @@ def compiler_settings(**settings: Any) -> contextlib.AbstractContextManager[Any]
     return config.patch(**known) if config and known else contextlib.nullcontext()
 
 
+def inductor_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Returns those of torch.compile's options that this torch has."""
+    from torch._inductor import list_options
+
+    return {name: value for name, value in options.items() if name in list_options()}
+
+
 def without_duck_sizing() -> contextlib.AbstractContextManager[Any]:
     """Returns a context in which torch.compile doesn't assume that sizes which are equal now will stay equal."""
     config = getattr(torch.fx.experimental, "_config", None)

@@ -80,7 +80,8 @@ def outline_of(config: Config, inputs: JobInputs, folder: RunFolder) -> Outline:
     if isinstance(strategy, Branching) and isinstance(strategy.signal, Judge) and strategy.signal.model:
         judge = ModelSettings(name=strategy.signal.model)
         attempts = [GroupShape(each.length, 1, 1) for each in outline.step for _ in range(strategy.roots)]
-        outline.workloads["judge"] = Workload(judge, load_chat(judge, PromptSettings()).context, {"step": attempts})
+        context = load_chat(judge, PromptSettings()).context
+        outline.workloads["judge"] = Workload(judge, context, {"step": attempts}, loads_late=True)
     for method in methods_of(config):
         method.outline(outline)
     outline.main.keeps_copy |= _runs_model_locally(config, outline.main)

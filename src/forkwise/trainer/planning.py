@@ -1,11 +1,12 @@
 """Fits a run to its device before the weights load, as a dry run does, and says what it chose."""
 
 import dataclasses
+import logging
 
 from forkwise import distributed, terminal
 from forkwise.config.schema import Config
 from forkwise.errors import UserError
-from forkwise.footprint.advice import advise, describe_advice, size_text
+from forkwise.footprint.advice import advise, describe_advice, describe_need
 from forkwise.footprint.device import Device, find_device
 from forkwise.footprint.estimate import Estimator
 from forkwise.footprint.job import Job, Plan
@@ -18,6 +19,8 @@ from forkwise.models.language_model import LanguageModel
 from forkwise.rewards.reward_model import RewardModel
 from forkwise.trainer.outline import Outline
 
+logger = logging.getLogger(__name__)
+
 _AMPLE_BYTES_PER_PARAMETER = 128
 """A CPU with this much memory needs no estimate: it is several times what training takes with the default settings."""
 
@@ -26,16 +29,18 @@ def job_of(config: Config, outline: Outline, ranks: int, local_ranks: int) -> Jo
     device, share = find_device(outline.main.model, local_ranks), 0.0
     if config.vllm and device.type == "cuda":
         share = config.vllm.gpu_share
-        if not config.vllm.start and device.available and device.total:  # The user's server has taken it already.
-            device = dataclasses.replace(device, available=min(device.total, device.available + share * device.total))
+        if share and not config.vllm.start and device.available and device.total:
+            # The user's server runs already. What it holds now, it gives back for each update.
+            share = max(share, 1 - (device.available + device.baseline) / device.total)
+            device = dataclasses.replace(device, available=device.total - device.baseline)
     return Job(outline.workloads, config.memory, device, ranks, _reward_models(config, device), share)
 
 
 def plan_run(config: Config, outline: Outline) -> Plan:
     """Raises a UserError, with the settings that would help, if the run can't fit. All ranks get the same plan."""
     job, estimator = job_of(config, outline, distributed.world_size(), distributed.local_world_size()), Estimator()
-    devices = distributed.all_gather(job.device)
-    job = dataclasses.replace(job, device=min(devices, key=lambda each: each.available or 0))
+    devices, shares = zip(*distributed.all_gather((job.device, job.server_share)), strict=True)
+    job = dataclasses.replace(job, device=min(devices, key=lambda each: each.available or 0), server_share=max(shares))
     if job.device.type == "cpu" and not config.memory.device_gb:
         parameters = sum(estimator.size_of(each.model, job.device).parameters for each in job.workloads.values())
         if _AMPLE_BYTES_PER_PARAMETER * parameters < job.device.host:
@@ -43,14 +48,14 @@ def plan_run(config: Config, outline: Outline) -> Plan:
             return Plan(config.memory)
     with terminal.progress(lambda: "Fitting the job to the device"):
         estimate = estimator.estimate(job)
-    if estimate.fits is False:
-        assert estimate.available is not None
-        verdict = (
-            f"The job needs an estimated {size_text(estimate.peak)} of {job.device.name}, "
-            f"and {size_text(estimate.available)} are available."
-        )
-        raise UserError("\n".join([verdict, *describe_advice(advise(estimator, job)), "--dry-run shows each part."]))
-    return estimate.plan
+    if estimate.fits:
+        return estimate.plan
+    verdict = f"The job doesn't fit {job.device.name}. {describe_need(estimate)}"
+    limit = config.memory.device_bytes
+    if limit and estimate.available and limit > estimate.available and limit >= estimate.peak:
+        logger.warning("%s It starts all the same, since memory.device_gb allows that much.", verdict)
+        return estimate.plan
+    raise UserError("\n".join([verdict, *describe_advice(advise(estimator, job)), "--dry-run shows each part."]))
 
 
 def fuse_if_it_pays(model: LanguageModel, workload: Workload | None) -> None:

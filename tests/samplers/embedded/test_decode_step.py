@@ -44,7 +44,7 @@ def cuda(monkeypatch):
 
 
 def engine(model, tokenizer, attention=WholeTable, graphs=False, pages=200):
-    record = CudaGraphs(model.device) if graphs else None
+    record = CudaGraphs(torch.cuda.Stream()) if graphs else None
     return PagedEngine(model, plain.chat(tokenizer), Limits(4 * pages, 64, 64), attention, record)
 
 
@@ -80,7 +80,7 @@ def sampler(model, tokenizer, graphs=False, keeps_pool=False):
     """Returns a sampler with CUDA's fast paths, as far as a CPU can run them."""
     layers = mergeable_layers(model.modules())
     merged = MergedAdapter(layers, packs=False) if layers else None
-    paths = FastPaths(WholeTable, CudaGraphs if graphs else None, [fused_norms], merged)
+    paths = FastPaths(WholeTable, (lambda: CudaGraphs(torch.cuda.Stream())) if graphs else None, [fused_norms], merged)
     with mock.patch("forkwise.samplers.embedded.sampler.choose_fast_paths", return_value=paths):
         return EmbeddedSampler(
             model, plain.chat(tokenizer), MemorySettings(cache_gb=1e-4), plan=SamplerPlan(keeps_pool=keeps_pool)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 import forkwise
+from forkwise.footprint.job import Plan
 from forkwise.methods.registry import load_config
 from forkwise.models.loading import load_chat, load_model
 from forkwise.samplers.policy import Policy
@@ -36,7 +37,7 @@ def opened(name, urls, **settings):
     """Yields a policy that samples from the servers, and the model whose weights it sends them."""
     config = load_config(None, {"model": name, "vllm.urls": urls, "sampling.max_tokens": 6} | settings)
     chat = load_chat(config.model, config.prompt)
-    with choose_sampler(config, config.model, chat) as open_sampler:
+    with choose_sampler(config, config.model, chat, Plan(config.memory)) as open_sampler:
         model = load_model(config.model)
         with contextlib.closing(open_sampler(model)) as sampler:
             yield Policy(sampler, chat, config.sampling), model

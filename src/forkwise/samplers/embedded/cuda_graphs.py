@@ -16,9 +16,11 @@ logger = logging.getLogger(__name__)
 class CudaGraphs:
     """A `Recorder` that captures CUDA graphs. They share a memory pool, so read one's output before running another."""
 
-    def __init__(self, device: torch.device) -> None:
-        # Use a separate stream, because destroying a graph frees the cuBLAS workspace of the stream that captured it.
-        self._stream = torch.cuda.Stream(device)
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        """Destroying a graph frees the cuBLAS workspace of the stream that captured it. So no other live graph may have
+        used `stream`, and a sampler keeps one stream for all its engines: torch hands out only 32, in turn.
+        """
+        self._stream = stream
         self._memory = torch.cuda.graph_pool_handle()
 
     def __call__(self, step: Step) -> Step:

@@ -43,7 +43,7 @@ Overrider = Callable[[Iterable[nn.Module]], Overrides]
 @dataclass
 class FastPaths:
     attention: type[PagedAttention] = PagedAttention
-    recorder: Callable[[torch.device], Recorder] | None = None
+    recorder: Callable[[], Recorder] | None = None
     overriders: list[Overrider] = field(default_factory=list)
     merged_adapter: MergedAdapter | None = None
 
@@ -90,7 +90,7 @@ def choose_fast_paths(model: LanguageModel, chat: ChatFormat, merges_adapter: bo
             if trials.passes(name, "gathered pages", lambda: _kernel_error(model, kernel), tolerance):
                 paths.attention = kernel
         if model.shares_prefixes and device.type == "cuda" and _graphs_pass(model, chat, paths):
-            paths.recorder = CudaGraphs
+            paths.recorder = functools.partial(CudaGraphs, torch.cuda.Stream(device))
     return paths
 
 
@@ -137,7 +137,7 @@ def _replay_error(model: LanguageModel, chat: ChatFormat, paths: FastPaths) -> f
     """Returns the largest difference in token id or log-probability between graph replay and eager mode. Expect 0."""
     with overriding(paths.overrides(model)):
         eager = _decode(model, chat, paths.attention, without_syncs)
-        replayed = _decode(model, chat, paths.attention, CudaGraphs(model.device).capture)
+        replayed = _decode(model, chat, paths.attention, CudaGraphs(torch.cuda.Stream(model.device)).capture)
     expected, found = (
         np.concatenate([np.append(each.tokens, each.logprobs) for _, each in run]) for run in (eager, replayed)
     )

@@ -128,13 +128,12 @@ class EmbeddedSampler(Sampler):
             return {}
 
     def _advance(self, new_requests: dict[int, GenerationRequest | ReadRequest]) -> Results:
-        if self._started and self._overrides is not None:
-            engine, overrides = self._started, self._overrides
-            engine.add(new_requests)
-        else:
-            engine, overrides = self._started, self._overrides = self._start()
-            engine.add(self._open)
-        with overriding(overrides):
+        if self._started is None or self._overrides is None:
+            self._started, self._overrides = self._start()
+            new_requests = self._open
+        engine = self._started
+        engine.add(new_requests)
+        with overriding(self._overrides):
             results: Results = next(filter(None, (engine.step() for _ in range(_MAX_STEPS_PER_CALL))), {})
         for request_id in results:
             del self._open[request_id]
@@ -142,10 +141,10 @@ class EmbeddedSampler(Sampler):
 
     def _restart_with_more_room(self) -> None:
         """The next step sizes a new pool from what is free now, and starts the open requests again."""
-        logger.warning("Sampling ran out of memory, so it starts again with a smaller KV cache.")
+        logger.warning("Sampling ran out of memory, so it starts again with a smaller KV cache and prefill.")
         metrics.count("out_of_memory_retries")
         self._restarts += 1
-        self._plan = replace(self._plan, keeps_pool=False, working_bytes=2 * self._plan.working_bytes)
+        self._plan = replace(self._plan, keeps_pool=False)
         self._free()
         gc.collect()
 
@@ -164,7 +163,7 @@ class EmbeddedSampler(Sampler):
         model, paths, limits = self._model, self._paths, self._limits()
         if not model.shares_prefixes:
             return PlainEngine(model, self._chat, limits)
-        record = paths.recorder and paths.recorder(model.device)
+        record = paths.recorder and paths.recorder()
         return PagedEngine(model, self._chat, limits, paths.attention, record)
 
     def _limits(self) -> Limits:
@@ -172,9 +171,9 @@ class EmbeddedSampler(Sampler):
         # Samplers that have yet to start on this device, such as a hinter's, get equal shares.
         sharing = sum(each._model.device == device and not each._started for each in self._all)
         memory, context = self._memory, self._chat.context
-        return sampler_limits(
-            self._model, context, memory, self._plan, device.type, self._free_bytes(), max(1, sharing)
-        )
+        free = self._free_bytes() / 2**self._restarts
+        limits = sampler_limits(self._model, context, memory, self._plan, device.type, free, max(1, sharing))
+        return limits._replace(max_batched_tokens=max(1, limits.max_batched_tokens >> self._restarts))
 
     def _free_bytes(self) -> float:
         """A CPU's free memory decides nothing, so that a run repeats."""
