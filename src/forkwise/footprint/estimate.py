@@ -59,7 +59,7 @@ class Estimator:
             self._sizes[key] = ModelSize.of(model, key[1])
         return self._sizes[key]
 
-    def check(self, job: Job) -> None:
+    def _check(self, job: Job) -> None:
         """Raises a UserError if a model can't train on the job's device and ranks, or a KV cache is too small."""
         for each in job.workloads.values():
             if each.training:
@@ -71,7 +71,7 @@ class Estimator:
 
     def estimate(self, job: Job) -> Estimate:
         """Checks the job, and estimates the fastest settings that fit, or else those that need the least memory."""
-        self.check(job)
+        self._check(job)
         *faster, smallest = _choices(job)
         for memory in faster if job.available else ():
             with contextlib.suppress(OverLimit):

@@ -3,6 +3,8 @@
 import dataclasses
 import logging
 
+import torch
+
 from forkwise import distributed, terminal
 from forkwise.config.schema import Config
 from forkwise.errors import UserError
@@ -16,13 +18,14 @@ from forkwise.models.classifier import count_parameters
 from forkwise.models.fusion import fusion_pays, try_fusion
 from forkwise.models.hardware import current
 from forkwise.models.language_model import LanguageModel
+from forkwise.models.loading import load_source
+from forkwise.models.skeleton import build_skeleton
 from forkwise.rewards.reward_model import RewardModel
 from forkwise.trainer.outline import Outline
 
 logger = logging.getLogger(__name__)
 
 _AMPLE_BYTES_PER_PARAMETER = 128
-"""A CPU with this much memory needs no estimate: it is several times what training takes with the default settings."""
 
 
 def job_of(config: Config, outline: Outline, ranks: int, local_ranks: int) -> Job:
@@ -41,11 +44,8 @@ def plan_run(config: Config, outline: Outline) -> Plan:
     job, estimator = job_of(config, outline, distributed.world_size(), distributed.local_world_size()), Estimator()
     devices, shares = zip(*distributed.all_gather((job.device, job.server_share)), strict=True)
     job = dataclasses.replace(job, device=min(devices, key=lambda each: each.available or 0), server_share=max(shares))
-    if job.device.type == "cpu" and not config.memory.device_gb:
-        parameters = sum(estimator.size_of(each.model, job.device).parameters for each in job.workloads.values())
-        if _AMPLE_BYTES_PER_PARAMETER * parameters < job.device.host:
-            estimator.check(job)
-            return Plan(config.memory)
+    if job.device.type == "cpu" and not config.memory.device_gb and _has_ample_memory(job):
+        return Plan(config.memory)
     with terminal.progress(lambda: "Fitting the job to the device"):
         estimate = estimator.estimate(job)
     if estimate.fits:
@@ -71,6 +71,13 @@ def describe_plan(plan: Plan, device_type: str) -> str:
     if plan.offloads:
         return f"{line} The optimiser's state waits on the host during sampling."
     return f"{line} The KV cache stays allocated during updates." if plan.sampler.keeps_pool else line
+
+
+def _has_ample_memory(job: Job) -> bool:
+    """Returns whether the host has several times what the default settings take, so that no estimate is needed."""
+    models = (build_skeleton(each.model, load_source(each.model), torch.float32)[0] for each in job.workloads.values())
+    parameters = sum(weight.numel() for model in models for weight in model.parameters())
+    return _AMPLE_BYTES_PER_PARAMETER * parameters < job.device.host
 
 
 def _reward_models(config: Config, device: Device) -> Parts:
