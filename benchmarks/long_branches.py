@@ -48,14 +48,15 @@ def update(sequences, options):
     from forkwise.learner.building import learner_for
     from forkwise.learner.losses import Clipped
     from forkwise.learner.settings import OptimSettings
-    from forkwise.models.fusion import try_fusion
+    from forkwise.models.fusion import fusion_pays, try_fusion
     from forkwise.models.loading import describe, load_model
     from forkwise.models.settings import MemorySettings, ModelSettings
+    from forkwise.models.tree import count_nodes
     from forkwise.samplers.base import SamplingSettings
     from forkwise.trajectories import Sample
 
     model = load_model(ModelSettings(name=options.model))
-    if options.fused:
+    if fusion_pays(model, count_nodes(sequences)):
         try_fusion(model)
     learner = learner_for(model, Clipped(), OptimSettings(), MemorySettings(tokens=options.budget), SamplingSettings())
     samples = []
@@ -74,7 +75,6 @@ if __name__ == "__main__":
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--hdl", type=int, metavar="TOKENS", help="count for 8 groups with responses of this length")
     parser.add_argument("--budget", type=int, default=2048, help="memory.tokens")
-    parser.add_argument("--fused", action="store_true", help="compile the layers, as a run of this size would")
     options, rng = parser.parse_args(), np.random.default_rng(0)
     allocator.allow_tuning()
     if options.hdl:

@@ -23,3 +23,9 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def return_freed_memory() -> None:
+    """Gives the heap's free pages back to the system, which `keep_freed_memory` has stopped glibc from doing."""
+    if _allowed and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

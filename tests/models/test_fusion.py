@@ -57,8 +57,8 @@ def test_a_layer_that_compiles_for_each_length_fails_the_trial(compiler, tokeniz
 def test_inductors_kernels_give_the_unfused_scores_and_gradients():
     torch.manual_seed(0)
     logits, grad_output = (3 * torch.randn(20, 300)).requires_grad_(), torch.randn(2, 40)
-    arguments = logits, torch.randint(20, (40,)), torch.randint(3, (40,)), 0.7, True
-    fused, unfused = score(*arguments, fuses=True), score(*arguments)
+    arguments = torch.randint(20, (40,)), torch.randint(3, (40,)), 0.7, True
+    fused, unfused = score(logits.clone(), *arguments, fuses=True), score(logits.clone(), *arguments)
     torch.testing.assert_close(fused, unfused)
     torch.testing.assert_close(*(torch.autograd.grad(each, logits, grad_output) for each in (fused, unfused)))
 

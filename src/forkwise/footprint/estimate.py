@@ -65,9 +65,8 @@ class Estimator:
             if each.training:
                 check_trainable(each.model, each.training.optim, job.ranks)
                 check_device(each.training.optim, job.device.type, job.ranks)
-            SamplerSize(
-                self.size_of(each.model, job.device), each, job.memory, job.device.type, job.ranks
-            ).check_cache()
+            size = self.size_of(each.model, job.device)
+            SamplerSize(size, each, job.memory, job.device.type, job.ranks).check_cache()
 
     def estimate(self, job: Job) -> Estimate:
         """Checks the job, and estimates the fastest settings that fit, or else those that need the least memory."""

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from forkwise import metrics
+from forkwise import allocator, metrics
 from forkwise.learner.budget import Budget
 from forkwise.learner.losses import MAX_LOG_RATIO, Loss, LossInputs, checked_terms, importance_weights
 from forkwise.learner.mini_batches import MiniBatch, Totals, WeightedSample, weigh
@@ -174,6 +174,8 @@ class Learner:
                 gradients[:, at] = torch.autograd.grad(found["loss"], leaves)[0]
                 sums += [(name, each.detach().sum(dtype=torch.float32)) for name, each in found.items()]
             own_scores.backward(gradients[:, own])
+            if model.device.type == "cpu" and segment.depth >= self._budget.tokens:
+                allocator.return_freed_memory()  # Long ancestors leave large holes, which the next pass doesn't fit.
         return sums
 
     def _loss_of(

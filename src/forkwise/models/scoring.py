@@ -18,7 +18,8 @@ def score(
 ) -> Tensor:
     """Returns [2, T]: each target's log-probability and its row's entropy, which is 0 unless `with_entropy`.
 
-    `logits` is [R, V], and `rows` [T] says which row predicts each target.
+    `logits` is [R, V], and `rows` [T] says which row predicts each target. The backward pass overwrites the logits
+    with their gradient.
     """
     return _Score.apply(logits, rows, targets, temperature, with_entropy, fuses and len(logits) >= MIN_FUSED_TOKENS)
 
@@ -36,7 +37,7 @@ class _Score(torch.autograd.Function):
         ctx: Any, logits: Tensor, rows: Tensor, targets: Tensor, temperature: float, with_entropy: bool, fuses: bool
     ) -> Tensor:
         summaries = logits.new_empty((len(logits), 3), dtype=torch.float32)
-        _by_rows(_summarize, fuses, [summaries, logits.detach()], temperature, with_entropy)
+        _by_rows(_summarize, fuses, [logits.detach(), summaries], temperature, with_entropy)
         top_logits, log_sums, entropies = summaries.unbind(1)
         ctx.save_for_backward(logits, rows, targets, top_logits + log_sums, entropies)
         ctx.temperature, ctx.with_entropy, ctx.fuses = temperature, with_entropy, fuses
@@ -50,21 +51,22 @@ class _Score(torch.autograd.Function):
         grad_output = grad_output / ctx.temperature
         grad_logprobs, grad_entropies = grad_output.new_zeros(2, len(logits)).index_add_(1, rows, grad_output)
         by_row = torch.stack([normalisers, entropies, grad_logprobs, grad_entropies], dim=1)
-        gradient = torch.empty_like(logits)
-        _by_rows(_through_normaliser, ctx.fuses, [gradient, logits.detach(), by_row], ctx.temperature, ctx.with_entropy)
 
         # At a likely target, the gradient's two terms nearly cancel, so add them in fp32 before rounding.
         cells = rows * logits.shape[1] + targets
         # Repeated (row, target) pairs are summed at their first occurrence. `unique` would sync with the host.
         ordered = cells.sort().values
         first, at = torch.searchsorted(ordered, cells), ordered // logits.shape[1]
-        exact = by_row.new_empty(len(cells), 1)
-        _through_normaliser(exact, logits.flatten()[ordered, None], by_row[at], ctx.temperature, ctx.with_entropy)
+        exact = logits.flatten()[ordered, None].float()
+        _through_normaliser(exact, by_row[at], ctx.temperature, ctx.with_entropy)
+
+        gradient = logits.detach()
+        _by_rows(_through_normaliser, ctx.fuses, [gradient, by_row], ctx.temperature, ctx.with_entropy)
         gradient.view(-1)[cells] = exact[:, 0].index_add_(0, first, grad_output[0])[first].to(gradient.dtype)
         return gradient, None, None, None, None, None
 
 
-def _summarize(output: Tensor, logits: Tensor, temperature: float, with_entropy: bool) -> None:
+def _summarize(logits: Tensor, output: Tensor, temperature: float, with_entropy: bool) -> None:
     """Writes [R, 3]: each row's top scaled logit, the log-sum-exp of the scaled logits less that, and the entropy."""
     scaled = _scaled(logits, temperature)
     top = scaled.amax(-1)
@@ -75,13 +77,13 @@ def _summarize(output: Tensor, logits: Tensor, temperature: float, with_entropy:
     output.copy_(torch.stack([top, sums.log(), entropies], dim=1))
 
 
-def _through_normaliser(output: Tensor, logits: Tensor, by_row: Tensor, temperature: float, with_entropy: bool) -> None:
-    """Writes the part of the logits' gradient that comes through the softmax's denominator and the entropy."""
+def _through_normaliser(logits: Tensor, by_row: Tensor, temperature: float, with_entropy: bool) -> None:
+    """Replaces the logits with the part of their gradient that comes through the softmax's denominator and the entropy."""
     normalisers, entropies, slopes, grad_entropies = by_row.split(1, dim=1)
     distributions = _scaled(logits, temperature) - normalisers
     if with_entropy:
         slopes = slopes + grad_entropies * (distributions + entropies)
-    output.copy_(distributions.exp_().mul_(-slopes))
+    logits.copy_(distributions.exp_().mul_(-slopes))
 
 
 def _scaled(logits: Tensor, temperature: float) -> Tensor:
@@ -89,11 +91,11 @@ def _scaled(logits: Tensor, temperature: float) -> Tensor:
 
 
 def _by_rows(kernel: Callable[..., None], fuses: bool, tensors: list[Tensor], *settings: Any) -> None:
-    """Runs a kernel on its output, the logits and any other tensors: fused, or else on a few rows at a time."""
+    """Runs a kernel on the logits and any other tensors: fused, or else on a few rows at a time."""
     if fuses:
         fused(kernel, *tensors, *settings)
         return
-    logits = tensors[1]
+    logits = tensors[0]
     if isinstance(logits, FakeTensor):  # An estimate of memory would spend most of its time on these small slices.
         return
     size = max(1, (_UNFUSED_LOGITS_ON_CPU if logits.is_cpu else _UNFUSED_LOGITS) // logits.shape[1])
