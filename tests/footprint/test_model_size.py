@@ -62,7 +62,7 @@ def measured(model, checkpointing):
 
 @pytest.mark.parametrize(("family", "changes"), MODELS, ids=[family for family, _ in MODELS])
 def test_sizes_and_an_updates_peak_are_those_of_the_loaded_model(family, changes, random_model, monkeypatch):
-    monkeypatch.setattr(tree_attention, "_BLOCK_SIZE", 32)  # A block's scores would outweigh so small a model.
+    monkeypatch.setattr(tree_attention, "_BLOCK_SIZE", 8)  # A block's scores would outweigh so small a model.
     monkeypatch.setattr(tree_attention, "_MAX_CACHED_KEYS", 0)
     monkeypatch.setattr("forkwise.models.scoring._UNFUSED_LOGITS_ON_CPU", 4096)  # So would a slice of logits in fp32.
     size, model = sized(random_model(family), **changes), architectures.load(random_model(family), **changes)

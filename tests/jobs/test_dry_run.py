@@ -59,12 +59,12 @@ def test_ranks_alone_is_refused(job, capsys):
 
 
 def test_a_job_that_does_not_fit_is_refused_and_told_what_would_help(job, ask):
-    job |= {"sampling.max_tokens": 1000, "memory.device_gb": 0.51, "memory.tokens": 4096}
+    job |= {"sampling.max_tokens": 1000, "memory.device_gb": 0.506, "memory.tokens": 4096}
     job["memory.gradient_checkpointing"] = False
     status, out, _ = ask(job)
     assert status == 0 and "will not fit" in out
     assert "--set memory." in out and " fits\n" in out
-    with pytest.raises(UserError, match=r"(?s)estimated peak is .* 510.0 MB are available.*--set memory\..* fits"):
+    with pytest.raises(UserError, match=r"(?s)estimated peak is .* 506.0 MB are available.*--set memory\..* fits"):
         forkwise.train(**job)
     assert not (job["out"] / "config.toml").exists()
 

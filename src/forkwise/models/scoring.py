@@ -78,7 +78,7 @@ def _summarize(logits: Tensor, output: Tensor, temperature: float, with_entropy:
 
 
 def _through_normaliser(logits: Tensor, by_row: Tensor, temperature: float, with_entropy: bool) -> None:
-    """Replaces the logits with the part of their gradient that comes through the softmax's denominator and the entropy."""
+    """Replaces the logits with their gradient through the softmax's denominator and the entropy."""
     normalisers, entropies, slopes, grad_entropies = by_row.split(1, dim=1)
     distributions = _scaled(logits, temperature) - normalisers
     if with_entropy:
