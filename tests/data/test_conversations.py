@@ -224,8 +224,9 @@ def test_a_run_of_an_earlier_release_ignores_the_columns_that_it_did():
         ([{"prompt": str(np.array([SYSTEM, USER]))}], "another form"),
     ],
 )
-def test_a_run_of_an_earlier_release_never_gets_other_prompts_in_silence(rows, change):
+def test_a_run_of_an_earlier_release_never_gets_other_prompts_in_silence(rows, change, caplog):
     problems, [column] = read(rows), rows[0]
-    found = changed_prompts({"format": 2}, problems, column, None)
-    assert change in found if change else found is None
+    refusal = changed_prompts({"format": 2}, problems, column, None)
+    assert change in refusal if change == "data.last_assistant" else refusal is None
+    assert ("now reach the model in the form" in caplog.text) == (change == "another form")
     assert changed_prompts({"format": 3}, problems, column, None) is None

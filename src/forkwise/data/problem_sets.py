@@ -25,7 +25,7 @@ from forkwise.core.types import Problem, as_messages, with_note
 from forkwise.core.user_code import blaming
 from forkwise.data.checks import check_problems
 from forkwise.data.files import DataSource, describe, has_splits, read_tables, table_of
-from forkwise.data.identity import hold_out, identities, questions, split_off_shared
+from forkwise.data.identity import Sides, hold_out, identities, questions, split_off_shared
 from forkwise.data.mixing import split_by_task, with_readers
 from forkwise.data.rows import RowReader, picture_columns
 from forkwise.data.settings import DataSettings, as_sources
@@ -39,6 +39,8 @@ _REASONS_SHOWN = 3
 
 Order = Callable[[int], int]
 """Maps the number of a draw, from 0, to the index of the problem that is drawn."""
+Splitter = Callable[["ProblemSet", float], Sides]
+"""Holds out a fraction of a set, by a rule that is not this package's."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ def read_problems(source: Any, task: Task, data: DataSettings, system_prompt: st
 
 
 def load_train_and_eval(
-    task: Task, data: DataSettings, system_prompt: str | None = None
+    task: Task, data: DataSettings, system_prompt: str | None = None, split: Splitter | None = None
 ) -> tuple[ProblemSet | None, list[ProblemSet]]:
     """Returns a job's training set, if it has one, and its evaluation sets. Mixed tasks are evaluated apart."""
     eval_sources = _eval_sources(data)
@@ -93,7 +95,7 @@ def load_train_and_eval(
     if data.held_out:
         if train is None:
             raise UserError("data.held_out is a fraction of the training data, and there is none.")
-        train, held = _hold_out(train, task, data)
+        train, held = _hold_out(train, task, data, split)
         held_out = _apart(held, task)
     # The job's system prompt comes first, since some rows may have it already.
     evals = [_set_with_instructions(problems, task, system_prompt) for problems in evals]
@@ -240,10 +242,12 @@ def _distinct_names(sources: Sequence[DataSource]) -> list[str]:
     ]
 
 
-def _hold_out(whole: ProblemSet, task: Task, data: DataSettings) -> tuple[ProblemSet, ProblemSet]:
+def _hold_out(
+    whole: ProblemSet, task: Task, data: DataSettings, split: Splitter | None
+) -> tuple[ProblemSet, ProblemSet]:
     with terminal.progress(lambda: f"Holding out a part of {whole.name}"):
         keys = identities(whole.problems, task) if data.held_out_by == "problem" else questions(whole.problems)
-        kept, held = hold_out(whole.problems, keys, data.held_out)
+        kept, held = split(whole, data.held_out) if split else hold_out(whole.problems, keys, data.held_out)
     if not kept:
         raise UserError(f"data.held_out = {data.held_out} leaves nothing of {whole.name} to train on.")
     return replace(whole, problems=kept), ProblemSet("held-out", held, whole.columns)

@@ -153,8 +153,11 @@ class DataSettings(Settings):
     """The split to evaluate on: by default the only one, or `test`. If `eval` is unset, it is read from `train`."""
     held_out: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """The fraction of the distinct training problems that is set aside for evaluation."""
-    held_out_by: Literal["problem", "question"] = "problem"
-    """With `question`, problems that differ only in system prompt or environment are held out together."""
+    held_out_by: Literal["problem", "question", "0.2.0"] = "problem"
+    """With `question`, problems that differ only in system prompt or environment are held out together.
+
+    `0.2.0` is for the runs of earlier releases, which keep the problems that they held out.
+    """
     train_on_eval: bool = False
     """Also trains on the problems that are in an evaluation set. By default, they are left out."""
     limit: PositiveInt | None = None

@@ -18,9 +18,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from forkwise.core.chat_text import templated_turn
 from forkwise.core.references import AS_OBJECT
 from forkwise.core.types import Problem, as_messages
+from forkwise.data.identity import Sides, data_digest, hold_out, questions
 from forkwise.data.messages import as_prompt
+from forkwise.data.problem_sets import ProblemSet
 from forkwise.data.tables import LISTS, folded, unpacked, value_at
 from forkwise.models.pieces import token_pieces, tree_pieces
 
@@ -62,7 +65,7 @@ _GAPS: dict[int, dict[str, dict[str, Any]]] = {
             "skip_images": True,
             "as_messages": False,
             "train_on_eval": True,
-            "held_out_by": "question",
+            "held_out_by": "0.2.0",
             "ignore_columns": [
                 *("system", "system_prompt", "history", "tools", "chat_template_kwargs"),
                 *("img", "picture", "photo", "image_url", "image_urls", "image_path", "image_paths", "image_1"),
@@ -136,20 +139,20 @@ def upgrade_for_resume(before: Record, now: Record) -> tuple[Record, Record]:
 def changed_prompts(
     config: Record, problems: Sequence[Problem], columns: str, last_assistant: str | None
 ) -> str | None:
-    """Returns why a run's prompts may not be those that it began with, if it is so. `columns` holds their names.
+    """Returns why it is unknown where a run's prompts end, if it is so. `columns` holds their names.
 
-    0.2.0 and earlier passed messages on as they were written, and told a prefill from a solution by its text.
+    0.2.0 and earlier told a prefill from a solution by its text. They also passed messages on as they were written,
+    which was a fault, so a run goes on with today's form of them.
     """
     if config.get("format", 1) >= 3:
         return None
-    endings = []
+    endings, reformed = [], []
     for problem in problems:
-        cells = ((name, value_at(problem.columns, name)) for name in columns.split(", "))
-        column, cell = next(((name, cell) for name, cell in cells if isinstance(cell, (str, *LISTS))), ("", ""))
-        if isinstance(messages := as_prompt(cell), str):
+        column, cell = _prompt_cell(problem, columns)
+        if isinstance(messages := as_prompt(cell), str) or (earlier := _messages_of_0_2(cell)) is None:
             continue
-        if list(map(_as_shown, messages)) != list(map(_as_shown, _messages_of_0_2(cell))):
-            return f"the roles, calls or parts in {problem.origin} now reach the model in another form"
+        if _as_shown(messages) != _as_shown(earlier):
+            reformed.append(problem.origin)
         if messages[-1]["role"] == "assistant" and (text := messages[-1]["content"]):
             endings.append((folded(column), text, as_messages(problem.prompt)[-1]["role"] == "assistant"))
     is_shared = len(endings) > 1 and len({text for _, text, _ in endings}) == 1
@@ -158,18 +161,50 @@ def changed_prompts(
         is_sure = is_shared or is_open or column in ("messages", "conversations")
         if not last_assistant and (not is_sure or is_prefill != (is_shared or is_open)):
             return "its last assistant messages are now read by another rule. Set data.last_assistant as it read them"
+    if reformed:
+        logger.warning(
+            "The roles, calls or parts in %d of this run's prompts, first %s, now reach the model in the form that its "
+            "chat template expects. Its later figures may not be comparable with the earlier.",
+            *(len(reformed), reformed[0]),
+        )
     return None
 
 
-def _as_shown(message: Record) -> list[Any]:
-    return [message.get(key) for key in ("role", "content", "reasoning_content", "tool_calls", "tool_call_id", "name")]
+def hold_out_as_0_2(whole: ProblemSet, fraction: float) -> Sides:
+    """0.2.0 and earlier chose among the rows that they could read, by their messages as they were written."""
+    read, asked = [], []
+    for problem in whole.problems:
+        _, cell = _prompt_cell(problem, whole.columns.get("prompt", ""))
+        if (earlier := _messages_of_0_2(cell)) is None:
+            continue
+        read.append(problem)
+        if not earlier or _as_shown(earlier) == _as_shown(as_messages(as_prompt(cell))):
+            asked.append(problem)
+        else:
+            has_solution = earlier[-1]["role"] == "assistant" != as_messages(problem.prompt)[-1]["role"]
+            asked.append(Problem(earlier[:-1] if has_solution else earlier))
+    _, held = hold_out(read, questions(asked), fraction)
+    held_ids = set(map(id, held))
+    return [problem for problem in whole.problems if id(problem) not in held_ids], held
 
 
-def _messages_of_0_2(cell: Any) -> list[Record]:
+def _prompt_cell(problem: Problem, columns: str) -> tuple[str, Any]:
+    cells = ((name, value_at(problem.columns, name)) for name in columns.split(", "))
+    return next(((name, cell) for name, cell in cells if isinstance(cell, (str, *LISTS))), ("", ""))
+
+
+def _as_shown(messages: list[Record]) -> list[list[Any]]:
+    keys = ("role", "content", "reasoning_content", "tool_calls", "tool_call_id", "name")
+    return [[message.get(key) for key in keys] for message in messages]
+
+
+def _messages_of_0_2(cell: Any) -> list[Record] | None:
+    """Returns no messages if it took the cell for text, and None if it skipped the row, as for a call with no text."""
     if isinstance(cell, str):
-        if "}\n {" in cell or "role" not in cell[:1000]:  # It took these for text.
+        is_saved = cell.startswith("[") and "role" in cell[:1000] and "}\n {" not in cell
+        cell = unpacked(cell, parse_float=str) if is_saved else None
+        if not isinstance(cell, list) or not all(isinstance(each, dict) and "role" in each for each in cell):
             return []
-        cell = unpacked(cell, parse_float=str)
     messages = []
     for written in cell:
         message = dict(written)
@@ -177,7 +212,12 @@ def _messages_of_0_2(cell: Any) -> list[Record]:
             role = {"human": "user", "gpt": "assistant"}.get(message["from"], message["from"])
             message = {"role": role, "content": message.get("value")}
         if isinstance(parts := message.get("content"), LISTS):
-            message["content"] = "".join(part if isinstance(part, str) else part.get("text") or "" for part in parts)
+            texts: list[Any] = [part.get("text") if isinstance(part, Mapping) else part for part in parts]
+            message["content"] = "".join(texts) if all(isinstance(each, str) for each in texts) else None
+        if not isinstance(message["role"], str) or not isinstance(message.get("content"), str):
+            return None
+        if len(cell) > 1 and message["role"] == "user" and templated_turn(message["content"]):
+            return None
         messages.append(message)
     return messages
 
@@ -290,6 +330,24 @@ def upgrade_weight_shapes(
 def upgrade_inputs(inputs: Record) -> Record:
     """Format 1 has no digests of the user's code."""
     return {"code": {}} | inputs if inputs["format"] == 1 else inputs
+
+
+def only_gains_rows(inputs: Mapping[str, Any], problems: Sequence[Problem], columns: str) -> bool:
+    """Returns whether a run's data is as it was, except for rows whose messages 0.2.0 couldn't read. Says so if it is.
+
+    Its digest covers only the rows that it read. `columns` holds the names of the prompts' columns.
+    """
+    if chose_rows_as_today(inputs):
+        return False
+    read = [each for each in problems if _messages_of_0_2(_prompt_cell(each, columns)[1]) is not None]
+    if inputs["data"] != {"problems": len(read), "digest": data_digest(read)}:
+        return False
+    logger.warning(
+        "This run now also trains on %d rows whose messages forkwise 0.2.0 skipped, so its problems come in another "
+        "order from here on.",
+        len(problems) - len(read),
+    )
+    return True
 
 
 def chose_rows_as_today(inputs: Mapping[str, Any] | None) -> bool:

@@ -20,6 +20,7 @@ from forkwise.rewards.grader import Grader
 from forkwise.rewards.mixed import grader_for, scorers_of
 from forkwise.runs.config import Config
 from forkwise.runs.folder import RunFolder
+from forkwise.runs.migration import hold_out_as_0_2
 from forkwise.tasks.base import Task, opened
 from forkwise.training.job import JobInputs, LoadedJob, model_settings
 from forkwise.training.method import methods_of
@@ -119,7 +120,8 @@ def load_problems(config: Config) -> tuple[ProblemSet | None, list[ProblemSet]]:
             return data
         return data.mapped(lambda problem: replace(problem, prompt=with_note(problem.prompt, instruction)))
 
-    train, evals = load_train_and_eval(config.task, config.data, config.prompt.system)
+    split = hold_out_as_0_2 if config.data.held_out_by == "0.2.0" else None
+    train, evals = load_train_and_eval(config.task, config.data, config.prompt.system, split)
     return train and finished(train), [finished(each) for each in evals]
 
 
