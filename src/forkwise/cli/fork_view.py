@@ -10,6 +10,7 @@ from rich.text import Text
 
 from forkwise.analysis.gain import Gain
 from forkwise.cli.common import show_table
+from forkwise.core.pictures import without_pictures
 from forkwise.core.terminal import plain
 from forkwise.core.types import Problem
 
@@ -26,7 +27,7 @@ def show_groups(records: Sequence[Record]) -> None:
     _stdout.print(Text.assemble("Score within a chain: low ", *(("  ", shade) for shade in _SHADES[1:]), " high"))
     for record in records:
         _stdout.rule(Text(plain(f"{record['origin']}, by {record['notes']['signal']}")), align="left")
-        _stdout.print(plain(Problem(record["prompt"]).question), style="bold", soft_wrap=True)
+        _stdout.print(plain(without_pictures(Problem(record["prompt"]).question)), style="bold", soft_wrap=True)
         forks: defaultdict[int | None, defaultdict[int, list[Record]]] = defaultdict(lambda: defaultdict(list))
         for member in record["members"]:
             forks[member["parent"]][member["fork"]].append(member)

@@ -6,8 +6,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from forkwise.core.chat_text import map_texts
 from forkwise.core.errors import UserError, suggest
 from forkwise.core.files import json_line, replace_file
+from forkwise.core.pictures import without_pictures
 from forkwise.core.scheduling import gather, run
 from forkwise.core.types import UNGRADED, Response, Verdict
 from forkwise.data.mixing import with_readers
@@ -55,7 +57,7 @@ def preview(settings: Mapping[str, Any]) -> Preview:
                 row["completion"] = problem.completion
             if chat and not problem.is_plain_text:
                 row |= {"rendered": chat.render(problem.prompt), "tokens": len(chat.encode(problem.prompt))}
-            yield row
+            yield map_texts(without_pictures, row)
 
     return Preview(problems, rows(problems))
 

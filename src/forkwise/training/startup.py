@@ -10,6 +10,7 @@ from forkwise.core import distributed, terminal
 from forkwise.core.allocator import small_kernel_caches
 from forkwise.core.errors import UserError
 from forkwise.core.files import json_line
+from forkwise.core.pictures import without_pictures
 from forkwise.core.types import Problem, Prompt, with_note
 from forkwise.data.problem_sets import ProblemSet, load_train_and_eval
 from forkwise.data.settings import MAX_PROMPT_CHARS
@@ -101,7 +102,7 @@ def _show_first(problems: ProblemSet, chat: ChatFormat, task: Task) -> None:
     if task.writes_prompts:
         text = json_line(dict(first.columns)).strip()
     else:
-        text = (first.solution or "") if first.is_plain_text else chat.render(first.prompt)
+        text = (first.solution or "") if first.is_plain_text else without_pictures(chat.render(first.prompt))
     if len(text) > 2 * _CHARACTERS_SHOWN:
         text = f"{text[:_CHARACTERS_SHOWN]}\n[...]\n{text[-_CHARACTERS_SHOWN:]}"
     terminal.say(f"{problems.name}: {problems.summary()}\n--- {first.origin}\n{text}")
