@@ -22,6 +22,7 @@ from forkwise.data.identity import identities
 from forkwise.data.messages import as_prompt
 from forkwise.data.problem_sets import read_problems
 from forkwise.data.settings import DataSettings
+from forkwise.jobs.inspection import preview
 from forkwise.tasks.base import CustomTask
 from tests.vision import data_url, encoded, noise
 
@@ -97,6 +98,52 @@ def test_parquet_the_image_feature_and_pil_objects_give_the_same_prompt_and_hold
         assert shown(problem) == "[A]Q"
         assert [type(each) for each in problem.columns["images"]] == [pictures.Picture]
     assert shown(read([{"question": "Q", "image": A}]).problems[0]) == "[A]Q"
+
+
+@pytest.fixture
+def snapshot(tmp_path, monkeypatch):
+    """The folder of owner/set in the Hub's cache, where each file is a link to a blob."""
+    repository = tmp_path / "hub" / "datasets--owner--set"
+    (snapshot := repository / "snapshots" / "1").mkdir(parents=True)
+    A.save(repository / "blob", "png")
+    (snapshot / "a.png").symlink_to(repository / "blob")
+    B.save(tmp_path / "private.png")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: str(snapshot))
+    return snapshot
+
+
+def test_a_file_from_the_hub_names_only_its_own_pictures_and_a_local_one_any(snapshot, tmp_path):
+    private = tmp_path / "private.png"
+    rows = [{"prompt": "Q", "image": name} for name in ("a.png", str(private), f"file://{private}")]
+    rows.append({"prompt": user({"type": "image", "image": "../../../../private.png"}, "Q")})
+    assert list(map(shown, read(as_file(snapshot, *rows)).problems)) == ["[A]Q", "[B]Q", "[B]Q", "[B]Q"]
+    downloaded = read("hf://datasets/owner/set/rows.jsonl")
+    assert list(map(shown, downloaded.problems)) == ["[A]Q"]
+    assert ["only its own files" in reason for reason in downloaded.skipped] == [True] * 3
+
+
+@pytest.mark.parametrize("place", ["text", "feature", "message"])
+def test_a_data_set_from_the_hub_names_only_its_own_pictures(place, snapshot, tmp_path, monkeypatch):
+    paths, text = [str(snapshot / "a.png"), str(tmp_path / "private.png"), "private.png"], datasets.Value("string")
+    rows = [{"question": "Q", "image": path} for path in paths]
+    features = {"question": text, "image": text if place == "text" else datasets.Image()}
+    if place == "message":
+        rows = [{"prompt": user({"type": "image", "image": path}, "Q")} for path in paths]
+        part = {"type": text, "text": text, "image": datasets.Image()}
+        features = {"prompt": datasets.List({"role": text, "content": datasets.List(part)})}
+    hub = datasets.Dataset.from_list(rows, datasets.Features(features))
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_: {"train": hub})
+    downloaded = read("owner/set:small")
+    assert list(map(shown, downloaded.problems)) == ["[A]Q"]
+    assert ["only its own files" in reason for reason in downloaded.skipped] == [True] * 2
+
+
+def test_a_preview_shows_a_word_in_each_pictures_place(folder):
+    rows = [{"prompt": prompt, "image": "pics/a.png"} for prompt in ("Is <image> red?", user("Q", {"type": "image"}))]
+    found = preview({"data": [as_file(folder, *rows)], "task": "custom"})
+    assert [row["prompt"] for row in found.rows] == ["Is [image] red?", [{"role": "user", "content": "Q[image]"}]]
 
 
 def test_problems_are_the_same_only_if_their_pictures_are():

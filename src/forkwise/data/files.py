@@ -13,7 +13,7 @@ import re
 import zlib
 from codecs import BOM_UTF8
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,7 @@ Numbered = Iterator[tuple[int, Any]]
 ColumnTest = Callable[[str], object]
 
 _DECODER = json.JSONDecoder()
+_NESTED_IMAGE = re.compile(r"\{.*Image\(")
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?")
 
 
@@ -58,6 +59,20 @@ def download(source: str) -> list[Path]:
     if not files:
         raise UserError(f"No file matches {source}.")
     return files
+
+
+def _downloads_of(source: DataSource) -> list[Path]:
+    """Returns the folders that hold the files of a data set from the Hub. Any other source has none."""
+    if not isinstance(source, str) or Path(source).expanduser().exists():
+        return []
+    if not source.startswith(FILES_PREFIX) and not has_splits(source):
+        return []
+    from datasets.config import EXTRACTED_DATASETS_PATH
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    repository = re.split("[/:]", source.removeprefix(FILES_PREFIX))[:2]
+    folders = (Path(HF_HUB_CACHE, "--".join(["datasets", *repository])), Path(EXTRACTED_DATASETS_PATH))
+    return [folder.expanduser().resolve() for folder in folders]
 
 
 def _load_splits(source: str, subset: str | None, streaming: bool) -> Mapping[str, Any]:
@@ -99,12 +114,14 @@ def _shards_in(folder: Path) -> dict[str, _Shards]:
     return splits
 
 
-def _records_in(name: str, rows: Any, has_pictures: ColumnTest | None) -> Iterator[Any]:
+def _records_in(name: str, rows: Any, has_pictures: ColumnTest | None, is_downloaded: bool) -> Iterator[Any]:
     """Yields the records of a list, a Dataset or a stream."""
     try:
         features = getattr(rows, "features", None) or {}
         columns = [key for key in features if has_pictures and has_pictures(key) and "Image(" in repr(features[key])]
-        if columns and not getattr(rows, "format", {}).get("type"):
+        # To decode an image in a message, `datasets` would open whichever file the row names.
+        in_messages = is_downloaded and has_pictures and any(map(_NESTED_IMAGE.search, map(repr, features.values())))
+        if (columns or in_messages) and not getattr(rows, "format", {}).get("type"):
             stream = rows.to_iterable_dataset() if hasattr(rows, "num_rows") else rows
             yield from (_with_pictures_aside(record, columns) for record in stream.decode(False))
         elif hasattr(rows, "num_rows"):  # A Dataset converts a batch many times as fast as its rows one by one.
@@ -134,7 +151,7 @@ def read_tables(
     With no `split`, it reads a data set's only split, or else `default_split`. The files in a column that
     `has_pictures` are kept out of memory.
     """
-    name = describe(source)
+    name, downloads = describe(source), _downloads_of(source)
     if has_splits(source):
         with terminal.progress(lambda: f"Loading {name}"):
             splits = _load_splits(source, subset, streaming=bool(limit)) if isinstance(source, str) else source
@@ -143,10 +160,10 @@ def read_tables(
             raise UserError(f"{name} has no split '{split}'. {suggest(split, splits)}")
         name, source = f"{name} ({split})", splits[split]
     if not isinstance(source, str | _Shards):
-        yield table_of(name, source, limit, has_pictures)
+        yield table_of(name, source, limit, has_pictures, downloads)
         return
     for path in _matching_files(source) if isinstance(source, str) else source:
-        yield (table := Table(str(path), islice(_read_file(path, has_pictures), limit)))
+        yield (table := Table(str(path), islice(_read_file(path, has_pictures), limit), downloads))
         if limit and not (limit := limit - len(table.records)):
             return
 
@@ -155,9 +172,16 @@ def read_rows(source: DataSource, subset: str | None = None, split: str | None =
     return chain.from_iterable(read_tables(source, subset, split))
 
 
-def table_of(name: str, rows: Any, limit: int | None = None, has_pictures: ColumnTest | None = None) -> Table:
+def table_of(
+    name: str,
+    rows: Any,
+    limit: int | None = None,
+    has_pictures: ColumnTest | None = None,
+    downloads: Sequence[Path] = (),
+) -> Table:
     """Returns a table of the rows of a list, a Dataset or a stream."""
-    return Table(name, enumerate(islice(_records_in(name, rows, has_pictures), limit), start=1))
+    records = _records_in(name, rows, has_pictures, is_downloaded=bool(downloads))
+    return Table(name, enumerate(islice(records, limit), start=1), downloads)
 
 
 def describe(source: DataSource) -> str:

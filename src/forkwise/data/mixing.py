@@ -36,7 +36,7 @@ def _split(table: Table, column: str) -> dict[str, Table]:
     parts: defaultdict[str, list[tuple[int, Values]]] = defaultdict(list)
     for number, values in table.numbered():
         parts[values[column]].append((number, values))
-    return {name: Table(table.source, rows) for name, rows in parts.items()}
+    return {name: Table(table.source, rows, table.downloads) for name, rows in parts.items()}
 
 
 def _with_task_names(table: Table, task: Mixture) -> Table:
@@ -60,4 +60,4 @@ def _with_task_names(table: Table, task: Mixture) -> Table:
             f"{values}, and task.tasks has {listed(known)}. Add a task for each, or remove the rows."
         )
     rows = zip(table.numbered(), names, strict=True)
-    return Table(table.source, ((number, {**values, column: name}) for (number, values), name in rows))
+    return Table(table.source, ((number, {**values, column: name}) for (number, values), name in rows), table.downloads)

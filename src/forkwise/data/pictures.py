@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,9 +39,9 @@ def set_aside(cell: Any) -> Any:
 class RowPictures:
     """The pictures of one row. Each method raises a ValueError with the reason if the row is unusable."""
 
-    def __init__(self, cells: Values, folder: Path, may_fetch: bool) -> None:
-        """`cells` are those of the picture columns. A relative path starts from `folder`."""
-        self._folder, self._may_fetch = folder, may_fetch
+    def __init__(self, cells: Values, folder: Path, downloads: Sequence[Path], may_fetch: bool) -> None:
+        """`cells` are those of the picture columns. A relative path starts from `folder`. See `Table.downloads`."""
+        self._folder, self._downloads, self._may_fetch = folder, downloads, may_fetch
         self._are_empty = bool(cells) and all(map(_is_empty, cells.values()))
         self._waiting = list(self._in_columns(cells))
         self._in_parts: list[Picture] = []
@@ -101,10 +101,21 @@ class RowPictures:
         name = os.fspath(source)
         path = None if _is_address(name) else (self._folder / Path(name.removeprefix("file://")).expanduser())
         try:
-            picture = inline_picture(_read(path) if path else self._fetch(name))
+            picture = inline_picture(self._read(path) if path else self._fetch(name))
         except (OSError, ValueError) as error:
             raise ValueError(f"{str(path or name)[:200]}: {getattr(error, 'strerror', None) or error}") from error
         return picture.keep(path and path.absolute())
+
+    def _read(self, path: Path) -> bytes:
+        folder = Path(os.path.realpath(path.parent))  # In the Hub's cache, the file itself is a link.
+        if self._downloads and not any(map(folder.is_relative_to, self._downloads)):
+            raise ValueError(
+                "a data set from the Hub may name only its own files. If you trust it, save its rows in a local file"
+            )
+        if not path.is_file():  # Opening a pipe would wait for ever.
+            raise ValueError("there is no such image")
+        with path.open("rb") as file:
+            return file.read(min(path.stat().st_size, MAX_BYTES + 1))
 
     def _fetch(self, address: str) -> bytes:
         if not self._may_fetch:
@@ -127,13 +138,6 @@ class RowPictures:
 
 def _is_empty(cell: Any) -> bool:
     return cell is None or (isinstance(cell, LISTS) and not len(cell))
-
-
-def _read(path: Path) -> bytes:
-    if not path.is_file():  # Opening a pipe would wait for ever.
-        raise ValueError("there is no such image")
-    with path.open("rb") as file:
-        return file.read(min(path.stat().st_size, MAX_BYTES + 1))
 
 
 def _is_address(text: str) -> bool:

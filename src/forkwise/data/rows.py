@@ -122,7 +122,7 @@ class RowReader:
 
     def _row_pictures(self, values: Values) -> RowPictures:
         cells = {name: get(values) for name, get in self._pictures.items()}
-        return RowPictures(cells, self._folder, bool(self.data.fetch_images))
+        return RowPictures(cells, self._folder, self.table.downloads, bool(self.data.fetch_images))
 
     def _prompt_cell(self, values: Values, origin: str) -> Any:
         if self._template:

@@ -9,6 +9,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -107,8 +108,10 @@ class PaddedRow(dict[str, Any]):
 
 
 class Table:
-    def __init__(self, source: str, numbered: Iterable[tuple[int, Any]]) -> None:
+    def __init__(self, source: str, numbered: Iterable[tuple[int, Any]], downloads: Sequence[Path] = ()) -> None:
         self.source = source
+        self.downloads = downloads
+        """If the rows are from the Hub, the folders of their data set, outside which they may name no file."""
         self._numbers: list[int] = []
         self.records: list[Values] = []
         with terminal.progress(lambda: f"Reading {source}: {len(self.records):,} rows"):
