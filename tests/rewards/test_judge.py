@@ -13,11 +13,13 @@ from hypothesis import strategies as st
 
 import forkwise
 from forkwise import Problem, Response, UserError
+from forkwise.core.pictures import inline_picture
 from forkwise.core.scheduling import run
 from forkwise.data.messages import as_prompt
 from forkwise.rewards.grader import Grader, GradingSettings
 from forkwise.rewards.judge import JudgePrompt
 from forkwise.runs.folder import RunFolder
+from forkwise.tasks.agents.environment import Episode, Turn
 from forkwise.tasks.base import CustomTask
 from tests import quick, scripted, vision
 
@@ -33,9 +35,9 @@ class Handler(BaseHTTPRequestHandler):
             server.most_open = max(server.most_open, server.open)
             fault = server.faults.pop(0) if server.faults else None
         time.sleep(server.delay)
-        mark, response = re.search(
-            r"<response-(\w+)>\n(.*)\n</response-\1>", body["messages"][1]["content"], re.DOTALL
-        ).groups()
+        content = body["messages"][1]["content"]
+        material = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+        mark, response = re.search(r"<response-(\w+)>\n(.*)\n</response-\1>", material, re.DOTALL).groups()
         count = response.count("3")
         text = fault if isinstance(fault, str) else f"It has {count} threes.\n**SCORE-{mark}:** {min(5 * count, 10)}/10"
         with server.lock:
@@ -238,9 +240,25 @@ def test_a_mistake_is_named(changes, message, server, quick_job):
     assert "secret" not in str(refused.value) and not server.requests
 
 
-def test_a_job_says_once_that_its_judge_sees_no_picture(server, caplog):
+def observing(image):
+    observed = forkwise.Step(as_prompt(vision.asking(image)))
+    return Episode("3", turns=(Turn(0, {"role": "assistant", "content": "3"}, observed),))
+
+
+def test_a_judge_sees_each_picture_in_its_place_but_none_that_a_response_names(server):
     grader = Grader(CustomTask(), GradingSettings(functions=[server.judge]))
-    pictured = Problem(as_prompt(vision.asking(vision.noise(4, 4), "How many?")))
-    for problem, warnings in ((PROBLEM, 0), (pictured, 1), (pictured, 1)):
-        run(grader.grade(problem, [Response("3")]))
-        assert caplog.text.count("without seeing its images") == warnings
+    small, wide = vision.noise(4, 4), vision.noise(4096, 2)
+    problem = Problem(as_prompt(vision.asking("In", small, "how many?")))
+    for response in (Response(f"3 {inline_picture(wide).tag}"), observing(wide)):
+        assert run(grader.grade(problem, [response]))[0].reward == 0.5
+    (before, picture, after), episode = (request["messages"][1]["content"] for request in server.requests)
+    assert before["text"].endswith("\nIn") and after["text"].startswith("how many?\n") and "3 [image]" in after["text"]
+    assert picture["type"] == "image_url" and inline_picture(picture).open() == small
+    assert [inline_picture(part).size for part in episode if part["type"] == "image_url"] == [(4, 4), (2048, 1)]
+
+
+def test_a_judge_that_takes_no_pictures_stops_the_job(server):
+    server.instead = lambda body, _: (400, {}, "Not multimodal.") if "image_url" in json.dumps(body) else None
+    grader = Grader(CustomTask(), GradingSettings(functions=[server.judge]))
+    with pytest.raises(UserError, match=r"row 1 has an image, and the judge 'big' takes none .*Not multimodal"):
+        run(grader.grade(PROBLEM, [observing(vision.noise(4, 4))]))

@@ -8,8 +8,11 @@ from forkwise.core.scheduling import run
 from forkwise.data.messages import as_prompt
 from forkwise.jobs.dry_run import dry_run
 from forkwise.models.settings import PromptSettings
+from forkwise.rewards.grader import Grader, GradingSettings
 from forkwise.rewards.reward_model import RewardModel
 from forkwise.runs.folder import RunFolder
+from forkwise.tasks.agents.environment import Episode, Turn
+from forkwise.tasks.base import CustomTask
 from tests import scripted, tiny, vision
 
 ASKED = [{"role": "user", "content": "What is 1 + 2?"}]
@@ -52,13 +55,13 @@ def test_of_a_long_text_the_end_is_read(folder, tokenizer, caplog):
     assert "reads only the last 9 tokens" in caplog.text
 
 
-def test_a_prompt_with_a_picture_is_read_as_plain_text(folder, tokenizer):
-    model = RewardModel(dtype="float32", reward_model=folder)
-    model.start(None, PromptSettings())
-    problem = forkwise.Problem(as_prompt(vision.asking(vision.noise(4, 4), "How many?")))
-    [term] = run(model.as_reward().score_group(problem, [forkwise.Response("3")], 0, 1))
-    expected = plain_score(folder, tokenizer, [{"role": "user", "content": "[image]\nHow many?"}], "3")
-    assert term.components["critic"] == pytest.approx(expected, abs=1e-4)
+def test_a_picture_in_a_prompt_or_an_observation_is_refused():
+    grader = Grader(CustomTask(), GradingSettings(functions=["owner/critic"]))
+    pictured = as_prompt(vision.asking(vision.noise(4, 4), "How many?"))
+    episode = Episode("3", turns=(Turn(0, {"role": "assistant", "content": "3"}, forkwise.Step(pictured)),))
+    for prompt, response in ((pictured, forkwise.Response("3")), (ASKED, episode)):
+        with pytest.raises(UserError, match="'critic' reads only text, and row 1 has an image"):
+            run(grader.grade(forkwise.Problem(prompt, origin="row 1"), [response]))
 
 
 def test_a_response_cannot_add_a_turn(folder, tokenizer):

@@ -11,7 +11,7 @@ from pydantic import Discriminator, Tag, field_validator
 
 from forkwise.core import distributed
 from forkwise.core.errors import UserError, suggest
-from forkwise.core.pictures import has_pictures, has_tag
+from forkwise.core.pictures import has_tag
 from forkwise.core.scheduling import external_call, gather
 from forkwise.core.settings import one_or_many
 from forkwise.core.terminal import EVERY_RANK
@@ -158,8 +158,9 @@ def _without(table: Mapping[str, Any], keys: Container[str]) -> dict[str, Any]:
 
 def _shows_pictures(problem: Problem, responses: Sequence[Response]) -> bool:
     texts = [message["content"] for message in as_messages(problem.prompt)]
-    texts += [each.opening for each in responses if isinstance(each, Episode)]
-    return any(map(has_tag, texts)) or any(has_pictures(each.tokens) for each in responses)
+    for episode in (each for each in responses if isinstance(each, Episode)):
+        texts += [episode.opening, *(message["content"] for turn in episode.turns for message in turn.observed)]
+    return any(map(has_tag, texts))
 
 
 class Grader:
@@ -173,8 +174,7 @@ class Grader:
         self.chat: Chat | None = None
         """The model's chat format, once that is loaded."""
         self._settings, self._rewards = settings, settings.as_rewards()
-        self._blind = [scorer.name for scorer in settings.scorers]
-        """The judges and reward models, until a warning has said that they see no pictures."""
+        self._reward_models = [each.name for each in settings.scorers if isinstance(each, RewardModel)]
         self._single = [reward for reward in self._rewards if not reward.scores_groups]
         self._batched = [reward for reward in self._rewards if reward.scores_groups]
         self._weights = {TASK: settings.task_weight} if task.has_verifier() else {}
@@ -198,14 +198,11 @@ class Grader:
         """
         if not responses or not self._weights:  # Distillation alone needs no grades.
             return [Verdict(correct=False, reward=None) for _ in responses]
-        if self._blind and _shows_pictures(problem, responses):
-            logger.warning(
-                "The reward '%s' grades %s without seeing its images: judges and reward models read only text. Give a "
-                "judge a reference answer in its `columns`, or write a reward function that reads problem.images.",
-                *("' and '".join(self._blind), problem.origin),
-                extra=EVERY_RANK,
+        if self._reward_models and _shows_pictures(problem, responses):
+            raise UserError(
+                f"The reward model '{self._reward_models[0]}' reads only text, and {problem.origin} has an image. Use "
+                "a judge that can see, or a reward function, which may read problem.images."
             )
-            self._blind = []
         pairs = zip(responses, earlier or [None] * len(responses), strict=True)
         verdicts = await gather(self._grade_single(problem, response, known) for response, known in pairs)
         batched = await gather(

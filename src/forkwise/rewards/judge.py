@@ -21,7 +21,7 @@ from forkwise.core import credentials, terminal
 from forkwise.core.chat_text import split_reasoning
 from forkwise.core.credentials import base_url, uses_proxy
 from forkwise.core.errors import UserError, suggest
-from forkwise.core.pictures import without_pictures
+from forkwise.core.pictures import TAG, Picture, has_tag, inline_picture, pictures_in, without_pictures
 from forkwise.core.scheduling import run
 from forkwise.core.settings import Keywords, one_or_many
 from forkwise.core.types import Message, Problem, Response, Verdict, as_messages
@@ -49,6 +49,9 @@ this line, where N is a number from 0 to {max_score:g}, and higher is better:
 SCORE-{mark}: N"""
 _OPENS_A_TOKEN = re.compile(r"<(?=[^\s<>]{1,80}>)|\[(?=/?[a-z]?[A-Z][A-Z_]{2,40}\])")
 """The server may read anything like `<|im_end|>` or `[INST]` as a special token, and its tokenizer is unknown here."""
+_BY_THE_POLICY = ("response", "reasoning", "tool_call")
+_LONGEST_SIDE = 2048
+"""A larger picture is scaled down, since APIs limit a request's size."""
 _MAX_REASONS_CHARS = 2000
 """Hindsight adds the reasons to the policy's prompt."""
 
@@ -67,12 +70,13 @@ class JudgePrompt:
     """The tags and the score's line carry a hash of the sections, which no text inside them can contain."""
 
     def __init__(self, rubric: str, sections: Sequence[Section], max_score: float) -> None:
-        texts = [(label, _as_plain_text(content)) for label, content in sections]
+        texts = [(label, _as_plain_text(label, content)) for label, content in sections]
         mark = hashlib.sha256(json.dumps(texts).encode()).hexdigest()[:12]
-        parts = (f"<{label}-{mark}>\n{text}\n</{label}-{mark}>" for label, text in texts)
+        material = "\n\n".join(f"<{label}-{mark}>\n{text}\n</{label}-{mark}>" for label, text in texts)
+        self.has_pictures = has_tag(material)
         self.messages: list[Message] = [
             {"role": "system", "content": _INSTRUCTION.format(rubric=rubric, mark=mark, max_score=max_score)},
-            {"role": "user", "content": "\n\n".join(parts)},
+            {"role": "user", "content": _as_api_parts(material) if self.has_pictures else material},
         ]
         self._max_score = max_score
         self._score_line = re.compile(
@@ -100,11 +104,21 @@ def turns(messages: Sequence[Message], with_reasoning: bool) -> Iterator[Section
         yield from (("tool_call", call["function"]) for call in message.get("tool_calls") or ())
 
 
-def _as_plain_text(content: Any) -> str:
-    text = (
-        without_pictures(content) if isinstance(content, str) else json.dumps(content, ensure_ascii=False, default=str)
-    )
-    return _OPENS_A_TOKEN.sub(r"\g<0> ", text.encode(errors="replace").decode())
+def _as_plain_text(label: str, content: Any) -> str:
+    """Only a picture's tag is left as it is, and not where the policy wrote it."""
+    text = content if isinstance(content, str) else json.dumps(content, ensure_ascii=False, default=str)
+    text = without_pictures(text) if label in _BY_THE_POLICY else text
+    pieces = TAG.split(text.encode(errors="replace").decode())
+    return "".join(piece if has_tag(piece) else _OPENS_A_TOKEN.sub(r"\g<0> ", piece) for piece in pieces)
+
+
+def _as_api_parts(text: str) -> list[dict[str, Any]]:
+    def part(picture: Picture) -> dict[str, Any]:
+        url = picture.url(_LONGEST_SIDE) if max(picture.size) > _LONGEST_SIDE else picture.url()
+        return {"type": "image_url", "image_url": {"url": url}}
+
+    pieces = filter(None, TAG.split(text))
+    return [part(*pictures_in(piece)) if has_tag(piece) else {"type": "text", "text": piece} for piece in pieces]
 
 
 class BadReply(Exception):
@@ -268,6 +282,8 @@ class RubricJudge(Scorer):
         try:
             reply = await self._ask(prompt)
         except Rejected:
+            if prompt.has_pictures:
+                await self._check_can_see(problem)
             # If the server takes the problem with an empty response, but again not with this one, this one is at fault.
             await self._ask(JudgePrompt(self.rubric, list(self._sections(Response(""), problem)), self.max_score))
             try:
@@ -291,6 +307,19 @@ class RubricJudge(Scorer):
 
     async def _ask(self, prompt: JudgePrompt) -> Reply:
         return await self._api.complete({"model": self.judge, "messages": prompt.messages, **self.request})
+
+    async def _check_can_see(self, problem: Problem) -> None:
+        """Tries a blank picture, which no server could reject for its size or its content."""
+        from PIL import Image
+
+        blank = inline_picture(Image.new("RGB", (224, 224), "white"))
+        try:
+            await self._ask(JudgePrompt(self.rubric, [("user", blank.tag), ("response", "Blank.")], self.max_score))
+        except Rejected as rejection:
+            raise UserError(
+                f"{problem.origin} has an image, and the judge '{self.judge}' takes none ({rejection}). Choose a judge "
+                "that can see, or a reward function, which may read problem.images."
+            ) from None
 
     def _sections(self, response: Response, problem: Problem) -> Iterator[Section]:
         yield from ((message["role"], message["content"]) for message in as_messages(problem.prompt))

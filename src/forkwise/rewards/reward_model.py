@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from pydantic import Field, PositiveInt, PrivateAttr, model_validator
 
 from forkwise.core import terminal
-from forkwise.core.chat_text import join_parts, templated_turn
-from forkwise.core.pictures import STAND_IN, has_tag, is_image, without_pictures
+from forkwise.core.chat_text import templated_turn
 from forkwise.core.scheduling import call_blocking
 from forkwise.core.settings import Keywords, with_unset
 from forkwise.core.types import Prompt, as_messages
@@ -19,7 +18,6 @@ from forkwise.models.chat_template import without_extras
 from forkwise.models.location import check_exists
 from forkwise.models.settings import ModelSettings, NameOrObject, PromptSettings
 from forkwise.rewards.functions import Scorer
-from forkwise.tasks.agents.environment import shows_image
 
 if TYPE_CHECKING:
     from forkwise.models.classifier import Classifier
@@ -33,24 +31,6 @@ def names_a_model(given: Any) -> bool:
         return hasattr(given, "save_pretrained")
     name = os.fspath(given)
     return Path(name).is_dir() or ("/" in name and ":" not in name and not name.endswith(".py"))
-
-
-def _as_text(prompt: Prompt) -> Prompt:
-    """TRL's arguments have content parts and PIL images, which a text model's template would print as Python does."""
-
-    def text_of(content: Any) -> str:
-        if isinstance(content, list):
-            return join_parts(map(text_of, content))
-        if is_image(content):
-            return STAND_IN
-        is_text_part = isinstance(content, Mapping) and content.get("type") == "text" and "text" in content
-        return without_pictures(str(content["text"] if is_text_part else content))
-
-    if isinstance(prompt, str):
-        return text_of(prompt)
-    if not any(shows_image(each["content"]) or has_tag(str(each["content"])) for each in prompt):
-        return prompt
-    return [message | {"content": text_of(message["content"])} for message in prompt]
 
 
 class RewardModel(Scorer):
@@ -121,7 +101,7 @@ class RewardModel(Scorer):
     ) -> list[float]:
         def read() -> list[float]:
             limit = self.max_tokens or self._classifier.context
-            wholes = [self._text(*map(_as_text, pair)) for pair in zip(prompts, completions, strict=True)]
+            wholes = [self._text(*pair) for pair in zip(prompts, completions, strict=True)]
             texts = [self._chat.tokenize(cut_after(limit, each, self._chat, from_end=True)) for each in wholes]
             log_extra("truncated", truncated := [len(text) > limit for text in texts])
             if any(truncated) and not self._has_truncated:
