@@ -10,8 +10,10 @@ from forkwise.core.errors import UserError
 from forkwise.core.types import TEMPLATE_ARGS, Problem
 from forkwise.data.problem_sets import ProblemSet, read_problems
 from forkwise.data.settings import DataSettings
+from forkwise.methods.offline.solutions import solutions_of
 from forkwise.methods.registry import load_config
 from forkwise.models.chat import ChatFormat, PromptLengths
+from forkwise.models.chat_template import RESULT, calling
 from forkwise.models.settings import PromptSettings
 from forkwise.tasks.base import CustomTask
 from forkwise.training.startup import filter_overlong_prompts, load_problems
@@ -61,6 +63,24 @@ def test_a_message_that_the_template_leaves_out_is_refused_before_training(token
     lost = Problem([USER, {"role": "critic", "content": "6"}, USER], origin="row 2")
     with pytest.raises(UserError, match=r"row 2: .*leaves out message 2, whose role is 'critic'"):
         filter_overlong_prompts(ProblemSet("data", [Problem("Fine."), lost]), chat, 10)
+
+
+def test_text_beside_a_call_is_taught_or_refused_but_may_be_lost_from_the_context(tokenizer):
+    def chat_that_writes(text):
+        body = (
+            "{% if m.tool_calls %}" + text + "{{ m.tool_calls[0].function.name }}{% else %}{{ m.content }}{% endif %}"
+        )
+        return plain.chat_with_template(tokenizer, "{% for m in messages %}" + body + "<|im_end|>{% endfor %}")
+
+    call = calling([RESULT], {}) | {"content": "Let me look. "}
+    problem = Problem([USER], completion=[call, RESULT, {"role": "assistant", "content": "42"}], origin="row 1")
+    data = ProblemSet("data", [problem])
+    [[sample]] = solutions_of(data, chat_that_writes("{{ m.content }}"), "assistant")
+    assert tokenizer.decode(sample.tokens).startswith("Let me look. tool")
+    with pytest.raises(UserError, match=r"row 1: .*leaves out the text beside a tool call.*Let me look"):
+        solutions_of(data, chat_that_writes(""), "assistant")
+    [[sample]] = solutions_of(data, chat_that_writes(""), "last")
+    assert tokenizer.decode(sample.tokens) == "42<|im_end|>"
 
 
 def test_a_rows_template_arguments_win_over_the_jobs(tokenizer):

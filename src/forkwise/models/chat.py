@@ -88,12 +88,16 @@ class ChatFormat:
             raise UserError("A raw prompt can't end in an image. Put some text after it.")
         return tokens
 
-    def turns(self, prompt: Prompt, rest: Sequence[Message]) -> list[tuple[Tokens, Tokens]]:
-        """Returns the context and the tokens of each assistant message in `rest`, the messages after the prompt."""
+    def turns(
+        self, prompt: Prompt, rest: Sequence[Message], only: Sequence[int] | None = None
+    ) -> list[tuple[Tokens, Tokens]]:
+        """Returns the context and the tokens of each assistant message in `rest`, the messages after the prompt.
+
+        `only` chooses some of those messages, by their place among the assistant's.
+        """
         messages, turns = as_messages(prompt), []
-        for index, message in enumerate(rest):
-            if message["role"] != "assistant":
-                continue
+        replies = [(index, message) for index, message in enumerate(rest) if message["role"] == "assistant"]
+        for index, message in replies if only is None else [replies[place] for place in only]:
             before = [*messages, *rest[:index]]
             if index and not self.settings.raw:  # Here a last assistant message is a whole turn, and no prefill.
                 context, is_verbatim = self.tokenize(self.template.render(before)), False

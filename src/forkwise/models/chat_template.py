@@ -149,6 +149,13 @@ class ChatTemplate:
         text = self._last_turn(before, message)
         if message["content"].strip() not in chat_text.unescape(text):  # It may have cut at a quoted `</think>`.
             text = self._last_turn(before, message | {"content": chat_text.escape_in(message["content"])})
+        # `render` lets a template drop the text beside a call, which is harmless only in a turn that is context.
+        is_beside_call = message.get("tool_calls") and message["content"].strip()
+        if is_beside_call and PLACEHOLDER not in self._last_turn(before, message | {"content": PLACEHOLDER}):
+            raise UserError(
+                f"The chat template of {self._tokenizer.name_or_path} leaves out the text beside a tool call, so it "
+                f"can't be trained on: {message['content']!r:.60}. Remove it, or give a template as prompt.template."
+            )
         if reasoning := message.get("reasoning_content"):
             marked = self.apply([*before, message | {"reasoning_content": PLACEHOLDER}], reply=False)
             if PLACEHOLDER not in marked:  # The template has no place for reasoning.

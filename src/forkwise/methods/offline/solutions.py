@@ -132,11 +132,11 @@ def _samples(problem: Problem, chat: ChatFormat, train_on: TrainOn) -> list[Samp
         return []
     if problem.is_plain_text:
         return [_whole(_text_tokens(rest[0]["content"], chat), start=1)]
-    turns = chat.turns(prompt, rest)
     if train_on == "all":
+        turns = chat.turns(prompt, rest)
         tokens = turns[-1][0] + turns[-1][1]
         return [_whole(tokens, start=1 if problem.is_transcript else shared_length(turns[0][0], tokens))]
-    return _as_one_rollout([turns[index] for index in (trained[-1:] if train_on == "last" else trained)])
+    return _as_one_rollout(chat.turns(prompt, rest, only=trained[-1:] if train_on == "last" else trained))
 
 
 def _text_tokens(text: str, chat: ChatFormat) -> Tokens:
