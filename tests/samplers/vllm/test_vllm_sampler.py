@@ -8,7 +8,7 @@ import transformers
 from forkwise.core.scheduling import gather, run
 from forkwise.core.types import Sample, Verdict
 from forkwise.samplers.measures import Activations, Entropies, LogProbs, TopTokens
-from forkwise.samplers.vllm.client import exact_modes
+from forkwise.samplers.vllm.completions import exact_modes
 from forkwise.samplers.vllm.sampler import Router
 from tests import plain
 from tests.learner.test_score_centering import assert_have_their_alternatives

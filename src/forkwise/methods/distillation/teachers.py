@@ -18,6 +18,7 @@ from forkwise.models.settings import ModelSettings, PromptSettings
 from forkwise.samplers.embedded.sampler import EmbeddedSampler
 from forkwise.samplers.policy import Policy
 from forkwise.samplers.vllm.client import Models, Server
+from forkwise.samplers.vllm.completions import prompt_logprobs
 from forkwise.training.job import LoadedJob
 from forkwise.training.memory.workload import GroupShape, Outline, Workload
 
@@ -90,7 +91,7 @@ class ServedTeacher:
             if has_pictures(context + tokens):  # An environment may show one later.
                 raise UserError(_NO_PICTURES)
             async with slots:
-                logprobs = await self._server.logprobs(self._name, context + tokens, len(context))
+                logprobs = await prompt_logprobs(self._server, self._name, context + tokens, len(context))
             if logprobs.max() > 0:
                 raise UserError(f"{self._server} returns logits. Start it with --logprobs-mode raw_logprobs.")
             return logprobs

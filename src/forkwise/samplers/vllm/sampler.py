@@ -25,7 +25,7 @@ from forkwise.models.settings import MemorySettings
 from forkwise.samplers.base import Completion, GenerationRequest, ReadRequest, Sampler
 from forkwise.samplers.embedded.sampler import EmbeddedSampler
 from forkwise.samplers.measures import LogProbs, TopTokens
-from forkwise.samplers.vllm.client import Endpoint, exact_modes
+from forkwise.samplers.vllm.completions import Endpoint, exact_modes, prompt_logprobs
 from forkwise.samplers.vllm.settings import VllmSettings
 from forkwise.samplers.vllm.startup import Servers
 from forkwise.samplers.vllm.weight_sync import WeightSync
@@ -133,7 +133,7 @@ class VllmSampler(Sampler):
             rows = (self._top_tokens(endpoint, tokens[:at], measure.k) for at in range(start, len(tokens)))
             return np.stack(await gather(rows))
         async with self._request_slot(endpoint) as name:
-            return await endpoint.server.logprobs(name, tokens, start)
+            return await prompt_logprobs(endpoint.server, name, tokens, start)
 
     def refresh(self) -> None:
         self._release_local()

@@ -30,16 +30,8 @@ from forkwise.models.multimodal import can_see
 from forkwise.models.routing import has_experts
 from forkwise.models.settings import ModelSettings
 from forkwise.samplers.base import SamplingSettings
-from forkwise.samplers.vllm.client import (
-    Endpoint,
-    Models,
-    RequestRejected,
-    Server,
-    ServerInfo,
-    client_for,
-    exact_modes,
-    log_excerpt,
-)
+from forkwise.samplers.vllm.client import Models, RequestRejected, Server, ServerInfo, client_for, log_excerpt
+from forkwise.samplers.vllm.completions import Endpoint, exact_modes
 from forkwise.samplers.vllm.settings import SHARED_GPU_SHARE, VllmSettings, socket_of
 
 logger = logging.getLogger(__name__)

@@ -23,7 +23,8 @@ from forkwise.core.scheduling import gather, run
 from forkwise.core.types import Floats
 from forkwise.models.chat import ChatFormat
 from forkwise.models.language_model import LanguageModel
-from forkwise.samplers.vllm.client import Checksums, Endpoint, Models, Server, WeightInfo
+from forkwise.samplers.vllm.client import Checksums, Models, Server, WeightInfo
+from forkwise.samplers.vllm.completions import CHECK_TEXT, Endpoint, prompt_logprobs
 from forkwise.samplers.vllm.settings import VllmSettings
 from forkwise.samplers.vllm.startup import Servers
 from forkwise.samplers.vllm.transports import (
@@ -41,7 +42,6 @@ logger = logging.getLogger(__name__)
 
 _VERSION_PREFIX = "forkwise-"
 """The start of every version that forkwise gives to weights."""
-_CHECK_TEXT = "Ann has 12 boxes of 8 pens and gives 5 pens away. So she keeps 12 * 8 - 5 = 91 pens."
 _MAX_LOGPROB_GAP = 0.3
 """A server whose log-probabilities are further off, in nats per token, runs another model. Rounding stays far below."""
 _TRANSPORT_ERRORS = (UserError, OSError, RuntimeError, AssertionError)
@@ -66,7 +66,7 @@ class WeightSync:
         self._has_adapter = model.network is not model.base
         self._adapters: list[str] = []
         """The versions of the adapter that the servers hold, oldest first."""
-        self._check_tokens = chat.tokenize(_CHECK_TEXT)[: min(each.info.context for each in servers.endpoints) - 1]
+        self._check_tokens = chat.tokenize(CHECK_TEXT)[: min(each.info.context for each in servers.endpoints) - 1]
 
     def start(self) -> None:
         """Chooses a transport, and makes the first delivery."""
@@ -216,7 +216,7 @@ class WeightSync:
     def _check_logprobs(self, expected: Floats, shift: int = 0) -> None:
         tokens = tuple((token + shift) % self._model.config.vocab_size for token in self._check_tokens)
         for endpoint in self._servers.owned:
-            gap = abs(run(endpoint.server.logprobs(self.name_on(endpoint), tokens, 1)) - expected).mean()
+            gap = abs(run(prompt_logprobs(endpoint.server, self.name_on(endpoint), tokens, 1)) - expected).mean()
             if not gap <= _MAX_LOGPROB_GAP:
                 raise UserError(
                     f"{endpoint.server} accepted the weights, but its log-probabilities are {gap:.2f} nats per token "

@@ -35,7 +35,7 @@ from forkwise.rewards.mixed import scorers_of
 from forkwise.rollouts.strategy import group_size_of, needs_of
 from forkwise.runs.config import Config
 from forkwise.runs.folder import RunFolder
-from forkwise.samplers.vllm.client import exact_modes
+from forkwise.samplers.vllm.completions import exact_modes
 from forkwise.training.job import JobInputs, model_settings, needs_whole_model
 from forkwise.training.memory.estimate import Estimator, advise, describe_advice, describe_need, dtype_on
 from forkwise.training.memory.sampling import Plan
