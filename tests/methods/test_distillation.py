@@ -193,6 +193,20 @@ def test_a_server_gives_the_same_term_and_its_key_is_not_stored(job, server, mon
     assert not server.calls
 
 
+@pytest.mark.slow
+def test_a_resume_may_move_to_another_server_but_not_to_another_teacher(job, server, tmp_path):
+    forkwise.train(**on(server, job))
+    with contextlib.closing(FakeServer(server.name)) as other:
+        other.network.to(torch.bfloat16).float()  # Another GPU would round differently.
+        assert forkwise.train(**on(other, job) | {"steps": 2}, resume=True).steps == 2
+        other.network.model.norm.weight.data.neg_()
+        with pytest.raises(forkwise.UserError, match="the teacher's server has other weights"):
+            forkwise.train(**on(other, job) | {"steps": 3}, resume=True)
+    server.name = str(shutil.copytree(server.name, tmp_path / "tuned"))
+    with pytest.raises(forkwise.UserError, match=r"the teacher's server has '.*tuned', and had"):
+        forkwise.train(**on(server, job) | {"steps": 3}, resume=True)
+
+
 def test_a_server_that_returns_logits_is_refused(job, server):
     scores = [None, *[{0: {"logprob": 3.5}}] * 100]
     logprobs = {"token_logprobs": [3.5], "top_logprobs": [{}]}

@@ -92,6 +92,7 @@ def _run(config: Config, folder: RunFolder, callbacks: Sequence[Callback]) -> Tr
         assemble(job, folder)
         is_users_model = config.model is not None and config.model.loaded is not None
         distributed.on_every_rank(lambda: inputs.check_weights(job.models, job.learners, is_users_model=is_users_model))
+        distributed.on_rank_zero(lambda: inputs.check_served(job.served))
         trainer = Trainer(job, folder, [*_built_in_callbacks(config, job.policies), *callbacks])
         distributed.on_rank_zero(inputs.save)
         exported_step = trainer.train()

@@ -18,7 +18,8 @@ import sys
 import sysconfig
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from statistics import fmean
+from typing import TYPE_CHECKING, Any, Literal, NotRequired
 
 import xxhash
 from typing_extensions import TypedDict
@@ -48,6 +49,8 @@ _INSTALLED = (
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _EVERY_NAME = "*"
 _WHOLE_SCRIPT = "<script>"
+_MAX_SERVED_GAP = 0.1
+"""In nats per token. A server's rounding depends on its GPU and its batch, so its scores have no digest."""
 
 Symbol = tuple[str, str]
 """A file, and a name in it."""
@@ -210,6 +213,13 @@ class DataDigest(TypedDict):
     digest: str
 
 
+class ServedModel(TypedDict):
+    root: str
+    """The Hub name or folder that the server loaded."""
+    logprobs: list[float]
+    """Those that it gives to a fixed text."""
+
+
 class Inputs(TypedDict):
     format: int
     data: DataDigest | None
@@ -222,6 +232,8 @@ class Inputs(TypedDict):
     """For each policy, a digest of the weights that don't train, and so are in no checkpoint."""
     reference: dict[str, str]
     """For each policy whose loss has a reference policy, a digest of the other weights before the first step."""
+    served: NotRequired[dict[str, ServedModel]]
+    """Each model that is only on a server, as it was when the run began."""
 
 
 def read_inputs(run: Path) -> Inputs | None:
@@ -290,6 +302,19 @@ class InputCheck:
             for name, _ in then.items() - current.items():
                 owner = "model" if name == MAIN_POLICY else name
                 raise self._refusal(f"the {owner}'s {what} have changed. {remedy}")
+
+    def check_served(self, served: Mapping[str, ServedModel]) -> None:
+        before = self._before.get("served", {}) if self._before else {}
+        self._now["served"] = {**served, **before}
+        for name in served.keys() & before.keys():
+            then, now = before[name], served[name]
+            if now["root"] != then["root"]:
+                raise self._refusal(f"the {name}'s server has {now['root']!r}, and had {then['root']!r}")
+            gap = fmean(abs(old - new) for old, new in zip(then["logprobs"], now["logprobs"], strict=False))
+            if gap > _MAX_SERVED_GAP:
+                raise self._refusal(
+                    f"the {name}'s server has other weights: its scores moved by {gap:.2f} nats a token"
+                )
 
     def save(self) -> None:
         replace_file(self._run / "inputs.json", json.dumps(self._now, indent=1).encode())

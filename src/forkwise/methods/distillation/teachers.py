@@ -15,10 +15,11 @@ from forkwise.core.types import MAIN_POLICY, Floats, Tokens, as_messages
 from forkwise.models.chat import ChatFormat
 from forkwise.models.loading import load_chat, load_model
 from forkwise.models.settings import ModelSettings, PromptSettings
+from forkwise.runs.inputs import ServedModel
 from forkwise.samplers.embedded.sampler import EmbeddedSampler
 from forkwise.samplers.policy import Policy
 from forkwise.samplers.vllm.client import Models, Server
-from forkwise.samplers.vllm.completions import prompt_logprobs
+from forkwise.samplers.vllm.completions import CHECK_TEXT, prompt_logprobs
 from forkwise.training.job import LoadedJob
 from forkwise.training.memory.workload import GroupShape, Outline, Workload
 
@@ -81,8 +82,12 @@ class ServedTeacher:
             raise UserError(_NO_PICTURES)
         self._server = Server(url, timeout, _RETRIES, timeout_key="teacher.timeout")
         self.vocabulary = len(job.chat.tokenizer)
-        self._name = distributed.on_rank_zero(lambda: run(self._server.get("/v1/models", Models)).data[0].id)
+        card = distributed.on_rank_zero(lambda: run(self._server.get("/v1/models", Models)).data[0])
+        self._name = card.id
         distributed.on_rank_zero(lambda: run(self._check(job)))
+        tokens = job.chat.tokenize(CHECK_TEXT)
+        [logprobs] = distributed.on_rank_zero(lambda: run(self.logprobs([(tokens[:1], tokens[1:])])))
+        job.served[TEACHER] = ServedModel(root=card.root, logprobs=logprobs.tolist())
 
     async def logprobs(self, replies: Sequence[tuple[Tokens, Tokens]]) -> list[Floats]:
         slots = asyncio.Semaphore(_MAX_REQUESTS)
