@@ -8,6 +8,7 @@ import pytest
 import forkwise
 from forkwise.analysis.report.history import History
 from forkwise.analysis.report.series import experiments_of, series_of
+from forkwise.core.credentials import references_in, without_secrets
 from forkwise.core.settings import stored
 from forkwise.jobs.dry_run import dry_run
 from forkwise.jobs.inspection import grade
@@ -151,6 +152,17 @@ def test_the_config_is_stored_as_it_is_written_and_keeps_its_references(monkeypa
     (folder := RunFolder(Path())).write_config(config)
     for flags in ({}, given):
         assert stored(load_config(None, flags, base=folder.inheritable_config())) == stored(config)
+
+
+@pytest.mark.parametrize("name", ["api_key", "token", "web.auth", "http-headers"])
+def test_an_entrys_name_is_no_secret_but_a_key_within_it_is(name):
+    reward = [{"function": f"{__name__}:is_short", "kwargs": {"limit": "abc"}}]
+    tables = [stored(load_config(None, {"task": mixed(**{each: {"reward": reward}})})) for each in (name, "plain")]
+    assert tables[0]["task"]["tasks"][name] == tables[1]["task"]["tasks"]["plain"]
+    flags = {"task.tasks.token.kind": "math", "compare": {"arms": {name: {"method": "hdl"}}}}
+    assert without_secrets(flags) == flags
+    table = {"task": mixed(**{name: {"kind": "openenv", "kwargs": {"token": "x"}}})}
+    assert [place for place, _ in references_in(without_secrets(table))] == [("task", "tasks", name, "kwargs", "token")]
 
 
 def test_a_resume_may_change_how_an_entrys_reward_is_called_but_not_its_weight():

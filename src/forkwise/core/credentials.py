@@ -6,7 +6,7 @@ stored settings never hold one. It is recognised by its name, by its form, or by
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -34,6 +34,9 @@ _ASSIGNMENT = re.compile(r"(?<![\w-])(?:--([\w-]++) ++|([\w-]++)=)([\w.~+/=%:-]+
 """A name and its value within a string: in a command line, a URL's query or a connection string."""
 _QUOTED_ASSIGNMENT = re.compile(r"""(?<![\w-])([\w-]++)["']? *+[:=] *+["']([^\s"']++)["']""")
 """The same in JSON, or in TOML that had a mistake and was taken as text."""
+
+_LABELLED = (("task", "tasks"), ("compare", "arms"))
+"""The tables whose keys are labels that the user chose. A task called `auth` holds no credentials."""
 
 _seen: set[str] = set()
 """The secrets that this process's jobs were given."""
@@ -76,7 +79,7 @@ def without_secrets(settings: Any, place: Place = ()) -> Any:
 
     def clean(value: Any, place: Place, names: tuple[str, ...]) -> Any:
         if isinstance(value, Mapping) and not is_reference(value):
-            return {key: clean(each, (*place, key), (*names, *str(key).split("."))) for key, each in value.items()}
+            return {key: clean(each, (*place, key), _with_keys(names, [key])) for key, each in value.items()}
         if isinstance(value, list | tuple):
             return [clean(each, (*place, index), (*names, *_flag_of(value, index))) for index, each in enumerate(value)]
         if not isinstance(value, str) or value.endswith(" (passed as an object)"):
@@ -90,7 +93,15 @@ def without_secrets(settings: Any, place: Place = ()) -> Any:
             remember(secret)
         return {"env": variables.get(value) or LEFT_OUT + re.sub(r"[^A-Z0-9]", "_", dotted(place).upper())}
 
-    return clean(settings, place, tuple(map(str, place)))
+    return clean(settings, place, _with_keys((), place))
+
+
+def _with_keys(names: tuple[str, ...], keys: Iterable[object]) -> tuple[str, ...]:
+    """Returns the names that lead to a value, after more keys, which may be dotted. A label counts as no name."""
+    for key in keys:
+        for name in [""] if names[-2:] in _LABELLED else str(key).split("."):
+            names = (*names, "" if names[-2:] in _LABELLED else name)
+    return names
 
 
 def comparable(settings: Any) -> Any:

@@ -145,7 +145,8 @@ class Pool:
             before = upgrade_pool_identity(stored.identity, plan.identity["model.revision"])
             before["reward"] = without_call_policies(before["reward"] or {})
         for key in plan.identity | before:
-            if comparable(without_marks(before.get(key))) != comparable(without_marks(plan.identity.get(key))):
+            then, now = (comparable({key: without_marks(each.get(key))}) for each in (before, plan.identity))
+            if then != now:
                 raise UserError(
                     f"The responses in {self.folder} were sampled with another {key}. "
                     "Choose another --out, or delete that folder to sample again."
