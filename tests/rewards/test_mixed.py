@@ -13,6 +13,7 @@ from forkwise.core.settings import stored
 from forkwise.jobs.dry_run import dry_run
 from forkwise.jobs.inspection import grade
 from forkwise.methods.registry import load_config
+from forkwise.rewards.mixed import FailingTasks, Grading
 from forkwise.runs.folder import RunFolder
 from forkwise.tasks.base import CustomTask
 from forkwise.training.startup import load_problems
@@ -131,6 +132,29 @@ def test_episodes_and_plain_responses_are_sampled_in_their_own_ways(quick_job, m
     seen = set()
     forkwise.train(**job, callbacks=[Check()])
     assert seen == {("game", False), ("sum", True)}
+
+
+def down(response, problem):
+    raise ConnectionError("no judge")
+
+
+@pytest.mark.slow
+def test_one_tasks_dead_grader_stops_the_job_and_is_named(quick_job):
+    task = mixed(fine={"reward": length}, judged={"reward": [{"function": down, "retries": 1, "backoff": 0}]})
+    rows = [{"data_source": name, "prompt": f"{name} {n}"} for name in task["tasks"] for n in range(8)]
+    job = quick_job | {"task": task, "data": rows, "reward": None, "steps": 3, "problems_per_step": 16}
+    with pytest.raises(forkwise.UserError, match=r"failing in task\.tasks\.judged: .* last 16 problems .*no judge"):
+        forkwise.train(**job)
+    assert RunFolder(job["out"]).checkpoint_steps() == [1]
+
+
+def test_a_task_must_fail_on_16_problems_in_a_row_and_in_several_batches():
+    fine, failed, recovered = Grading("large", 0, None), Grading("small", 1, "down"), Grading("small", 0.5, "down")
+    tasks = FailingTasks()
+    for own in [[failed] * 40, [recovered], *[[failed], []] * 15]:
+        tasks.check([fine, *own])
+    with pytest.raises(forkwise.UserError, match=r"task\.tasks\.small: .* last 16 problems .* down"):
+        tasks.check([failed, fine])
 
 
 def test_a_rollout_may_restart_only_if_every_tasks_may():

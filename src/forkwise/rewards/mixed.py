@@ -1,7 +1,9 @@
 """The task `mixed`, in which each row has a task and rewards of its own, and the grader that keeps them apart."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any
+from statistics import fmean
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field, field_validator, model_serializer, model_validator
 
@@ -10,7 +12,14 @@ from forkwise.core.errors import UserError
 from forkwise.core.settings import OneOf, Settings, StoredTable
 from forkwise.core.types import Problem, Response, Verdict
 from forkwise.rewards.functions import Scorer
-from forkwise.rewards.grader import Grader, GradingSettings, MissingScores, without_call_policies
+from forkwise.rewards.grader import (
+    FAILING_PROBLEMS,
+    FAILING_SHARE,
+    Grader,
+    GradingSettings,
+    MissingScores,
+    without_call_policies,
+)
 from forkwise.tasks import TASKS
 from forkwise.tasks.base import Task
 from forkwise.tasks.code import CodeTask
@@ -128,3 +137,40 @@ class MixedGrader(Grader):
         self, problem: Problem, responses: Sequence[Response], earlier: Sequence[Verdict | None] | None = None
     ) -> list[Verdict]:
         return await self.for_problem(problem).grade(problem, responses, earlier)
+
+
+class Grading(NamedTuple):
+    """How the grading of one problem's responses went."""
+
+    task: str | None
+    """The problem's task, if the job has several."""
+    ungraded: float
+    """The share that could not be graded."""
+    error: str | None
+
+    @classmethod
+    def of(cls, problem: Problem, verdicts: Sequence[Verdict], grader: Grader) -> "Grading":
+        task = grader.task.name_of(problem) if isinstance(grader.task, Mixture) else None
+        error = next((each.error for each in verdicts if each.error), None)
+        return cls(task, grader.missing.failed_share(verdicts), error)
+
+
+class FailingTasks:
+    """Notices a dead grader of one task, which may be too small a part of each batch for the batch to fail."""
+
+    def __init__(self) -> None:
+        self._failed: Counter[str] = Counter()
+        """For each task, its problems in the batches since the last in which its grading worked."""
+
+    def check(self, batch: Sequence[Grading]) -> None:
+        """Raises a UserError if a task has failed in consecutive batches, on more problems than chance explains."""
+        for task in dict.fromkeys(each.task for each in batch if each.task is not None):
+            own, before = [each for each in batch if each.task == task], self._failed[task]
+            is_failing = fmean(each.ungraded for each in own) > FAILING_SHARE
+            self._failed[task] = before + len(own) if is_failing else 0
+            if before and self._failed[task] >= 2 * FAILING_PROBLEMS:
+                error = next((each.error for each in reversed(own) if each.error), "no score was given")
+                raise UserError(
+                    f"Grading keeps failing in task.tasks.{task}: over {FAILING_SHARE:.0%} of the responses to its "
+                    f"last {self._failed[task]} problems could not be graded. The latest error: {error}"
+                )

@@ -19,6 +19,7 @@ from forkwise.core.types import MAIN_POLICY, Batch, Group, Sample
 from forkwise.data.problem_sets import order_of
 from forkwise.data.skipping import Skipping
 from forkwise.rewards.grader import FAILING_PROBLEMS, FAILING_SHARE
+from forkwise.rewards.mixed import FailingTasks, Grading
 from forkwise.rollouts import explorer_for
 from forkwise.rollouts.credit import Credit, assign_credit
 from forkwise.rollouts.signals.base import UNRATED
@@ -41,8 +42,8 @@ class _Sampled:
     """The policy of each of the groups."""
     has_signal: bool
     is_solved: bool
-    ungraded: float
-    """The share of the main group's responses that could not be graded."""
+    grading: Grading
+    """That of the main group."""
 
 
 class RolloutQueue:
@@ -56,6 +57,7 @@ class RolloutQueue:
         self._problems = job.train.problems if job.train else ()
         self._order = order_of(self._problems, job.config.data, job.config.seed)
         self._started: dict[int, asyncio.Task[tuple[list[Group], metrics.Tally]]] = {}
+        self._failing_tasks = FailingTasks()
 
     def __len__(self) -> int:
         return len(self._problems)
@@ -106,12 +108,13 @@ class RolloutQueue:
             sampled += new
 
             # While grading fails, draw other problems, so that no step is spent on failures. But soon give up.
-            ungraded, unrated = fmean(each.ungraded for each in new), tally.summary().get(UNRATED, 0.0)
+            ungraded, unrated = fmean(each.grading.ungraded for each in new), tally.summary().get(UNRATED, 0.0)
             if max(ungraded, unrated) > FAILING_SHARE:
                 if failed and failed + len(new) >= FAILING_PROBLEMS:
                     self._give_up(step, ungraded, unrated)
                 failed += len(new)
                 continue
+            self._failing_tasks.check([each.grading for each in new])
             failed = 0
             rounds_left -= 1
             kept += [each for each in new if each.has_signal or not settings.drop_uniform]
@@ -178,12 +181,12 @@ class RolloutQueue:
 
     def _summarize(self, draw: int, groups: list[Group]) -> _Sampled:
         main = groups[0]
-        ungraded = self._job.grader.missing.failed_share([member.verdict for member in main.members])
+        grading = Grading.of(main.problem, [member.verdict for member in main.members], self._job.grader)
         has_signal = self._job.credits[MAIN_POLICY].has_signal(main)
         is_solved = all(
             member.verdict.correct for member in (main.replaces or main).members
         )  # Not if it needed a hint.
-        return _Sampled(draw, groups, [group.policy for group in groups], has_signal, is_solved, ungraded)
+        return _Sampled(draw, groups, [group.policy for group in groups], has_signal, is_solved, grading)
 
     def _give_up(self, step: int, ungraded: float, unrated: float) -> NoReturn:
         self._job.grader.missing.stop_if_failing(ungraded, f"step {step}")
