@@ -1,6 +1,7 @@
 import pytest
 
 from forkwise import UserError
+from forkwise.jobs.train import configure
 from forkwise.methods.registry import load_config
 from forkwise.runs.folder import RunFolder
 from forkwise.runs.foreign_names import TRL_NAMES
@@ -117,8 +118,9 @@ def test_a_runs_revision_is_not_carried_to_another_model(tmp_path):
 
 def test_an_adapter_has_a_higher_default_rate_and_a_given_or_stored_rate_stays(tmp_path):
     def rate(flags, base=None):
-        return load_config(None, flags, base).optim.lr
+        return load_config(None, flags, base).with_default_rates().optim.lr
 
+    (tmp_path / "config.toml").touch()
     (tmp_path / "model").mkdir()
     (tmp_path / "model" / "adapter_config.json").touch()
     lora = {"model": "m", "model.lora": True}
@@ -126,3 +128,31 @@ def test_an_adapter_has_a_higher_default_rate_and_a_given_or_stored_rate_stays(t
     assert rate({"model": tmp_path}) == rate({"model": tmp_path / "model"}) == 1e-5
     RunFolder(tmp_path).write_config(load_config(None, lora | {"optim.lr": 1e-6}))
     assert rate({"model": "m"}) == rate({}, RunFolder(tmp_path).stored_config()) == 1e-6
+
+
+@pytest.mark.parametrize(
+    ("flags", "rates"),
+    [
+        ({}, (1e-6, 1e-6)),
+        ({"model.lora": True}, (1e-5, 1e-5)),
+        ({"model.lora": True, "hints.optim.passes": 2}, (1e-5, 1e-5)),
+        ({"model.lora": True, "hints.model": "owner/whole"}, (1e-5, 1e-6)),
+        ({"hints.lora": True}, (1e-6, 1e-5)),
+        ({"model": "owner/adapter"}, (1e-5, 1e-5)),
+        ({"hints.model": "owner/adapter"}, (1e-6, 1e-5)),
+        ({"hints.lora": True, "optim.lr": 1e-6}, (1e-6, 1e-6)),
+        ({"model.lora": True, "hints.optim.lr": 1e-6}, (1e-5, 1e-6)),
+    ],
+)
+def test_each_trained_model_has_its_own_default_rate_and_resumes_with_it(flags, rates, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    repository, commit = tmp_path / "models--owner--adapter", "1" * 40
+    for file in ("refs/main", f"snapshots/{commit}/adapter_config.json"):
+        (repository / file).parent.mkdir(parents=True)
+        (repository / file).write_text(commit)
+    folder, flags = RunFolder(tmp_path / "run"), {"method": "hill", "model": "owner/whole"} | flags
+    folder.write_config(first := configure(None, flags, folder, resume=False))
+    (folder.path / "checkpoints/step-000001").mkdir(parents=True)
+    for config in (first, configure(None, flags, folder, resume=True)):
+        assert (config.optim.lr, (config.hints.optim or config.optim).lr) == rates

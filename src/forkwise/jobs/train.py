@@ -145,6 +145,7 @@ def configure(recipe: Recipe, settings: Mapping[str, Any], folder: RunFolder, re
         config = load_config(recipe, settings)
         folder.check_free(output for method in config.methods for output in method.outputs)
     _check_settings(config, earlier or {})
+    config = config.with_default_rates()
     distributed.barrier()  # No rank may write before all have checked the folder.
     return config
 

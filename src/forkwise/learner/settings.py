@@ -6,6 +6,8 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from forkwise.core.settings import Settings
+from forkwise.models.location import trains_adapter
+from forkwise.models.settings import ModelSettings
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 ADAPTER_LR = 1e-5
@@ -35,6 +37,12 @@ class OptimSettings(Settings):
     """The number of optimiser updates in a pass. The step's groups are divided among them."""
     passes: PositiveInt = 1
     """How many times a step trains on its rollouts: TRL's `num_iterations`, and verl's `ppo_epochs`."""
+
+    def for_model(self, model: ModelSettings) -> Self:
+        """Returns the settings with this model's default rate, unless a rate was given or stored."""
+        if "lr" in self.model_fields_set or not trains_adapter(model):
+            return self
+        return self.model_copy(update={"lr": ADAPTER_LR})
 
     def lr_at(self, step: int, steps: int) -> float:
         """Returns the learning rate of a step, counted from 1. It is never 0, even at the first or last step."""

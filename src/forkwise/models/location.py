@@ -1,7 +1,6 @@
 """Finds a model in a folder or on the Hub. It imports no torch, so that a wrong name fails at once."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -30,10 +29,15 @@ def locate(settings: ModelSettings) -> tuple[str, str | None]:
 
 
 def trains_adapter(settings: ModelSettings) -> bool:
-    """Returns whether the model gets a new adapter, or has one. It doesn't ask the Hub."""
-    files = (Path(settings.name, inner, "adapter_config.json") for inner in ("", "model"))
-    is_saved = any(os.path.isfile(os.path.expanduser(each)) for each in files)  # noqa: PTH111, PTH113
-    return bool(settings.lora) or is_saved or hasattr(settings.loaded, "peft_config")
+    """Returns whether the model gets a new adapter, or has one. A wrong name is left for `check_exists` to explain."""
+    if settings.lora or settings.loaded is not None:
+        return bool(settings.lora) or hasattr(settings.loaded, "peft_config")
+    with contextlib.suppress(OSError, ValueError, TypeError, RuntimeError, UserError):
+        name = _folder_or_repository(settings.name)
+        if Path(name).is_dir():  # Transformers is slow to import, and a mistake in the data shouldn't wait for it.
+            return Path(name, settings.load_args.get("subfolder") or "", "adapter_config.json").is_file()
+        return "/" in name and _is_adapter(name, settings)
+    return False
 
 
 def check_exists(settings: ModelSettings) -> None:

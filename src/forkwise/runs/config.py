@@ -178,6 +178,10 @@ class Config(Settings):
         """How many steps ahead of the learner the sampler may work."""
         return self.vllm.max_staleness if self.vllm else int(self.sample_ahead)
 
+    def with_default_rates(self) -> Self:
+        """Returns the config with each trained model's own default rate. It may ask the Hub what the model is."""
+        return self.model_copy(update={"optim": self.optim.for_model(self.model)}) if self.model else self
+
     @classmethod
     def expand_shorthand(cls, key: str, value: Any) -> tuple[str, Any]:
         """Returns the full dotted key and value for a shorthand. Any other setting is returned unchanged."""

@@ -16,8 +16,6 @@ from pydantic_core import ErrorDetails
 from forkwise.core.credentials import is_reference, masked, without_secrets
 from forkwise.core.errors import UserError, suggest
 from forkwise.core.settings import StoredTable, UnknownKey, UnsetVariables, from_env, stored
-from forkwise.learner.settings import ADAPTER_LR
-from forkwise.models.location import trains_adapter
 from forkwise.runs.config import Config, is_table
 from forkwise.runs.foreign_names import counterpart
 from forkwise.runs.migration import upgrade_config
@@ -62,8 +60,6 @@ def load(schema: type[Schema], recipe: Recipe, flags: Mapping[str, Any], base: T
         config = schema.model_validate(table)
     except ValidationError as error:
         raise UserError(explain(error)) from error
-    if config.model and "lr" not in config.optim.model_fields_set and trains_adapter(config.model):
-        config = config.model_copy(update={"optim": config.optim.model_copy(update={"lr": ADAPTER_LR})})
     stored(config)
     return config
 

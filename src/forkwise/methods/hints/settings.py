@@ -1,6 +1,6 @@
 """The `[hints]` table: how hints are tried, and the policy that writes them."""
 
-from typing import Annotated
+from typing import Annotated, Self
 
 from forkwise.core.settings import OneOf, Switch
 from forkwise.learner.losses import LOSSES, Clipped, Loss
@@ -21,7 +21,7 @@ class HintSettings(Hinting):
     prompt: PromptSettings | None = None
     """The hinter's prompt format. By default: no system prompt, and the reasoner's template if it shares its model."""
     optim: OptimSettings | None = None
-    """The hinter's optimiser. By default, it has the settings of `[optim]`."""
+    """The hinter's optimiser. By default, it has the settings of `[optim]`, but its own model's default rate."""
     credit: Annotated[Credit, OneOf(Credit, CREDIT_RULES)] = GroupCredit()
     """The hinter's credit rule."""
     loss: Annotated[Loss, OneOf(Loss, LOSSES)] = Clipped(clip_high=0.28, dual_clip=3)
@@ -51,3 +51,12 @@ class HintSettings(Hinting):
 
 class HintsConfig(Config):
     hints: Annotated[HintSettings | None, Switch] = None
+
+    def with_default_rates(self) -> Self:
+        config, hints = super().with_default_rates(), self.hints
+        if not (self.model and hints) or hints.frozen:
+            return config
+        optim = (hints.optim or self.optim).for_model(hints.hinter_model(self.model))
+        if optim.lr == (hints.optim or config.optim).lr:
+            return config
+        return config.model_copy(update={"hints": hints.model_copy(update={"optim": optim})})
