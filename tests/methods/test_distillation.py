@@ -200,10 +200,10 @@ def test_a_resume_may_move_to_another_server_but_not_to_another_teacher(job, ser
         other.network.to(torch.bfloat16).float()  # Another GPU would round differently.
         assert forkwise.train(**on(other, job) | {"steps": 2}, resume=True).steps == 2
         other.network.model.norm.weight.data.neg_()
-        with pytest.raises(forkwise.UserError, match="the teacher's server has other weights"):
+        with pytest.raises(forkwise.UserError, match=r"no longer has the weights of '.*llama"):
             forkwise.train(**on(other, job) | {"steps": 3}, resume=True)
     server.name = str(shutil.copytree(server.name, tmp_path / "tuned"))
-    with pytest.raises(forkwise.UserError, match=r"the teacher's server has '.*tuned', and had"):
+    with pytest.raises(forkwise.UserError, match=r"no longer has the weights of '.*llama"):
         forkwise.train(**on(server, job) | {"steps": 3}, resume=True)
 
 

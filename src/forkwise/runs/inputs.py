@@ -18,9 +18,9 @@ import sys
 import sysconfig
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from statistics import fmean
 from typing import TYPE_CHECKING, Any, Literal, NotRequired
 
+import numpy as np
 import xxhash
 from typing_extensions import TypedDict
 
@@ -213,13 +213,6 @@ class DataDigest(TypedDict):
     digest: str
 
 
-class ServedModel(TypedDict):
-    root: str
-    """The Hub name or folder that the server loaded."""
-    logprobs: list[float]
-    """Those that it gives to a fixed text."""
-
-
 class Inputs(TypedDict):
     format: int
     data: DataDigest | None
@@ -232,8 +225,8 @@ class Inputs(TypedDict):
     """For each policy, a digest of the weights that don't train, and so are in no checkpoint."""
     reference: dict[str, str]
     """For each policy whose loss has a reference policy, a digest of the other weights before the first step."""
-    served: NotRequired[dict[str, ServedModel]]
-    """Each model that is only on a server, as it was when the run began."""
+    served: NotRequired[dict[str, list[float]]]
+    """For each model on a server, by the name that it was loaded from, its log-probabilities of a fixed text."""
 
 
 def read_inputs(run: Path) -> Inputs | None:
@@ -303,18 +296,12 @@ class InputCheck:
                 owner = "model" if name == MAIN_POLICY else name
                 raise self._refusal(f"the {owner}'s {what} have changed. {remedy}")
 
-    def check_served(self, served: Mapping[str, ServedModel]) -> None:
-        before = self._before.get("served", {}) if self._before else {}
-        self._now["served"] = {**served, **before}
-        for name in served.keys() & before.keys():
-            then, now = before[name], served[name]
-            if now["root"] != then["root"]:
-                raise self._refusal(f"the {name}'s server has {now['root']!r}, and had {then['root']!r}")
-            gap = fmean(abs(old - new) for old, new in zip(then["logprobs"], now["logprobs"], strict=False))
-            if gap > _MAX_SERVED_GAP:
-                raise self._refusal(
-                    f"the {name}'s server has other weights: its scores moved by {gap:.2f} nats a token"
-                )
+    def check_served(self, served: dict[str, list[float]]) -> None:
+        self._now["served"] = (self._before or self._now).get("served", served)
+        for name, then in self._now["served"].items():
+            now = served.get(name, [])
+            if len(now) != len(then) or np.abs(np.subtract(now, then)).mean() > _MAX_SERVED_GAP:
+                raise self._refusal(f"the server no longer has the weights of {name!r} that the run began with")
 
     def save(self) -> None:
         replace_file(self._run / "inputs.json", json.dumps(self._now, indent=1).encode())

@@ -15,7 +15,6 @@ from forkwise.rewards.grader import Grader
 from forkwise.rollouts.credit import Credit
 from forkwise.rollouts.strategy import Strategy
 from forkwise.runs.config import Config
-from forkwise.runs.inputs import ServedModel
 from forkwise.samplers.policy import Policy, release_frozen_policies
 from forkwise.training.memory.workload import Workload
 from forkwise.training.saved_model import check_is_model
@@ -71,8 +70,8 @@ class LoadedJob(JobInputs):
     """The learner of each policy that is trained."""
     credits: dict[str, Credit] = field(default_factory=dict)
     """The credit rule of each policy that is trained."""
-    served: dict[str, ServedModel] = field(default_factory=dict)
-    """The frozen models that are only on a server, which a resume must find there again."""
+    served: dict[str, list[float]] = field(default_factory=dict)
+    """Each frozen model on a server, by its name there, with its scores of a fixed text. A resume compares them."""
     source: BatchSource | None = None
     """Replaces the rollout queue. A method sets it if its batches are not sampled with the strategy."""
 

@@ -15,7 +15,6 @@ from forkwise.core.types import MAIN_POLICY, Floats, Tokens, as_messages
 from forkwise.models.chat import ChatFormat
 from forkwise.models.loading import load_chat, load_model
 from forkwise.models.settings import ModelSettings, PromptSettings
-from forkwise.runs.inputs import ServedModel
 from forkwise.samplers.embedded.sampler import EmbeddedSampler
 from forkwise.samplers.policy import Policy
 from forkwise.samplers.vllm.client import Models, Server
@@ -87,7 +86,7 @@ class ServedTeacher:
         distributed.on_rank_zero(lambda: run(self._check(job)))
         tokens = job.chat.tokenize(CHECK_TEXT)
         [logprobs] = distributed.on_rank_zero(lambda: run(self.logprobs([(tokens[:1], tokens[1:])])))
-        job.served[TEACHER] = ServedModel(root=card.root, logprobs=logprobs.tolist())
+        job.served[card.root] = logprobs.tolist()
 
     async def logprobs(self, replies: Sequence[tuple[Tokens, Tokens]]) -> list[Floats]:
         slots = asyncio.Semaphore(_MAX_REQUESTS)
