@@ -13,7 +13,8 @@ from forkwise.core.settings import stored
 from forkwise.jobs.dry_run import dry_run
 from forkwise.jobs.inspection import grade
 from forkwise.methods.registry import load_config
-from forkwise.rewards.mixed import FailingTasks, Grading
+from forkwise.rewards.grader import Grader
+from forkwise.rewards.mixed import grader_for
 from forkwise.runs.folder import RunFolder
 from forkwise.tasks.base import CustomTask
 from forkwise.training.startup import load_problems
@@ -143,18 +144,22 @@ def test_one_tasks_dead_grader_stops_the_job_and_is_named(quick_job):
     task = mixed(fine={"reward": length}, judged={"reward": [{"function": down, "retries": 1, "backoff": 0}]})
     rows = [{"data_source": name, "prompt": f"{name} {n}"} for name in task["tasks"] for n in range(8)]
     job = quick_job | {"task": task, "data": rows, "reward": None, "steps": 3, "problems_per_step": 16}
-    with pytest.raises(forkwise.UserError, match=r"failing in task\.tasks\.judged: .* last 16 problems .*no judge"):
+    with pytest.raises(forkwise.UserError, match=r"keeps failing: 100% .* task\.tasks\.judged .*no judge"):
         forkwise.train(**job)
     assert RunFolder(job["out"]).checkpoint_steps() == [1]
+    job = {key: job[key] for key in ("model", "model.fast_paths", "task", "sampling.max_tokens")}
+    rows = [{"data_source": name, "prompt": f"{name} {n}"} for n in range(24) for name in task["tasks"]]
+    with pytest.raises(forkwise.UserError, match=r"keeps failing: 100% .* task\.tasks\.judged"):
+        forkwise.select(**job, data=rows, out="selected", offline={"samples": 4, "chunk": 8})
 
 
 def test_a_task_must_fail_on_16_problems_in_a_row_and_in_several_batches():
-    fine, failed, recovered = Grading("large", 0, None), Grading("small", 1, "down"), Grading("small", 0.5, "down")
-    tasks = FailingTasks()
-    for own in [[failed] * 40, [recovered], *[[failed], []] * 15]:
-        tasks.check([fine, *own])
-    with pytest.raises(forkwise.UserError, match=r"task\.tasks\.small: .* last 16 problems .* down"):
-        tasks.check([failed, fine])
+    config = load_config(None, {"task": mixed(gsm8k="math", arc="choice"), "data": rows_of(1)[::2]})
+    grader, (large, small) = grader_for(config.task, config.reward, Grader), load_problems(config)[0].problems
+    for shares in [[1] * 40, [0.5], *[[1], []] * 15]:
+        grader.stop_if_a_task_fails([(large, 0), *((small, share) for share in shares)])
+    with pytest.raises(forkwise.UserError, match=r"task\.tasks\.arc"):
+        grader.stop_if_a_task_fails([(large, 0), (small, 1)])
 
 
 def test_a_rollout_may_restart_only_if_every_tasks_may():

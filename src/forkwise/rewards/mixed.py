@@ -1,9 +1,8 @@
 """The task `mixed`, in which each row has a task and rewards of its own, and the grader that keeps them apart."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 from pydantic import Field, field_validator, model_serializer, model_validator
 
@@ -122,6 +121,8 @@ class MixedGrader(Grader):
     def __init__(self, task: MixedTask, graders: Mapping[str, Grader]) -> None:
         super().__init__(task, GradingSettings())
         self._graders = graders
+        self._failed = dict.fromkeys(graders, 0)
+        """For each task, the number of its problems since the last batch in which its grading worked."""
         counted = [grader.missing for grader in graders.values()]
         terms = dict.fromkeys(term for each in counted for term in each.terms)
         self.missing = MissingScores(terms, dict.fromkeys(term for each in counted for term in each.may_fail))
@@ -133,44 +134,16 @@ class MixedGrader(Grader):
         grader.step, grader.max_steps, grader.chat = self.step, self.max_steps, self.chat
         return grader
 
+    def stop_if_a_task_fails(self, batch: Sequence[tuple[Problem, float]]) -> None:
+        """Takes each problem's ungraded share, on every rank. One task may fail while no batch does as a whole."""
+        for name, before in self._failed.items():
+            if shares := [share for problem, share in batch if self.task.name_of(problem) == name]:
+                failed = self._failed[name] = before + len(shares) if fmean(shares) > FAILING_SHARE else 0
+                # A small task has a problem or two in a batch, so short streaks come by chance.
+                if before and failed >= 2 * FAILING_PROBLEMS:
+                    self.missing.stop_if_failing(fmean(shares), f"the latest problems of task.tasks.{name}")
+
     async def grade(
         self, problem: Problem, responses: Sequence[Response], earlier: Sequence[Verdict | None] | None = None
     ) -> list[Verdict]:
         return await self.for_problem(problem).grade(problem, responses, earlier)
-
-
-class Grading(NamedTuple):
-    """How the grading of one problem's responses went."""
-
-    task: str | None
-    """The problem's task, if the job has several."""
-    ungraded: float
-    """The share that could not be graded."""
-    error: str | None
-
-    @classmethod
-    def of(cls, problem: Problem, verdicts: Sequence[Verdict], grader: Grader) -> "Grading":
-        task = grader.task.name_of(problem) if isinstance(grader.task, Mixture) else None
-        error = next((each.error for each in verdicts if each.error), None)
-        return cls(task, grader.missing.failed_share(verdicts), error)
-
-
-class FailingTasks:
-    """Notices a dead grader of one task, which may be too small a part of each batch for the batch to fail."""
-
-    def __init__(self) -> None:
-        self._failed: Counter[str] = Counter()
-        """For each task, its problems in the batches since the last in which its grading worked."""
-
-    def check(self, batch: Sequence[Grading]) -> None:
-        """Raises a UserError if a task has failed in consecutive batches, on more problems than chance explains."""
-        for task in dict.fromkeys(each.task for each in batch if each.task is not None):
-            own, before = [each for each in batch if each.task == task], self._failed[task]
-            is_failing = fmean(each.ungraded for each in own) > FAILING_SHARE
-            self._failed[task] = before + len(own) if is_failing else 0
-            if before and self._failed[task] >= 2 * FAILING_PROBLEMS:
-                error = next((each.error for each in reversed(own) if each.error), "no score was given")
-                raise UserError(
-                    f"Grading keeps failing in task.tasks.{task}: over {FAILING_SHARE:.0%} of the responses to its "
-                    f"last {self._failed[task]} problems could not be graded. The latest error: {error}"
-                )

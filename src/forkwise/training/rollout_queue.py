@@ -15,11 +15,11 @@ from typing import ClassVar, NoReturn
 from forkwise.core import distributed, metrics
 from forkwise.core.errors import UserError
 from forkwise.core.scheduling import call_blocking, gather, idle, run
-from forkwise.core.types import MAIN_POLICY, Batch, Group, Sample
+from forkwise.core.types import MAIN_POLICY, Batch, Group, Problem, Sample
 from forkwise.data.problem_sets import order_of
 from forkwise.data.skipping import Skipping
 from forkwise.rewards.grader import FAILING_PROBLEMS, FAILING_SHARE
-from forkwise.rewards.mixed import FailingTasks, Grading
+from forkwise.rewards.mixed import MixedGrader
 from forkwise.rollouts import explorer_for
 from forkwise.rollouts.credit import Credit, assign_credit
 from forkwise.rollouts.signals.base import UNRATED
@@ -42,8 +42,8 @@ class _Sampled:
     """The policy of each of the groups."""
     has_signal: bool
     is_solved: bool
-    grading: Grading
-    """That of the main group."""
+    ungraded: float
+    """The share of the main group's responses that could not be graded."""
 
 
 class RolloutQueue:
@@ -57,7 +57,6 @@ class RolloutQueue:
         self._problems = job.train.problems if job.train else ()
         self._order = order_of(self._problems, job.config.data, job.config.seed)
         self._started: dict[int, asyncio.Task[tuple[list[Group], metrics.Tally]]] = {}
-        self._failing_tasks = FailingTasks()
 
     def __len__(self) -> int:
         return len(self._problems)
@@ -108,13 +107,14 @@ class RolloutQueue:
             sampled += new
 
             # While grading fails, draw other problems, so that no step is spent on failures. But soon give up.
-            ungraded, unrated = fmean(each.grading.ungraded for each in new), tally.summary().get(UNRATED, 0.0)
+            ungraded, unrated = fmean(each.ungraded for each in new), tally.summary().get(UNRATED, 0.0)
             if max(ungraded, unrated) > FAILING_SHARE:
                 if failed and failed + len(new) >= FAILING_PROBLEMS:
                     self._give_up(step, ungraded, unrated)
                 failed += len(new)
                 continue
-            self._failing_tasks.check([each.grading for each in new])
+            if isinstance(grader := self._job.grader, MixedGrader):
+                grader.stop_if_a_task_fails([(self._problem(each.draw), each.ungraded) for each in new])
             failed = 0
             rounds_left -= 1
             kept += [each for each in new if each.has_signal or not settings.drop_uniform]
@@ -172,21 +172,23 @@ class RolloutQueue:
 
     async def _sample(self, draw: int, due: int, is_ahead: bool) -> tuple[list[Group], metrics.Tally]:
         """Runs the strategy on one problem. Its metrics are kept apart, to count in the step that takes it."""
-        position = self._skipping.positions[draw] if self._skipping else draw
-        job, problem = self._job, self._problems[self._order(position)]
+        job, problem = self._job, self._problem(draw)
         journal, names = self._journals.get(draw), {policy.sampler: name for name, policy in job.policies.items()}
         with metrics.collect() as tally, calling_as(Caller(due, journal, is_ahead, names)):
             explorer = explorer_for(problem, job.policy, job.grader, (journal.step if journal else due, draw))
             return await sample_groups(job.strategy, explorer), tally
 
+    def _problem(self, draw: int) -> Problem:
+        return self._problems[self._order(self._skipping.positions[draw] if self._skipping else draw)]
+
     def _summarize(self, draw: int, groups: list[Group]) -> _Sampled:
         main = groups[0]
-        grading = Grading.of(main.problem, [member.verdict for member in main.members], self._job.grader)
+        ungraded = self._job.grader.missing.failed_share([member.verdict for member in main.members])
         has_signal = self._job.credits[MAIN_POLICY].has_signal(main)
         is_solved = all(
             member.verdict.correct for member in (main.replaces or main).members
         )  # Not if it needed a hint.
-        return _Sampled(draw, groups, [group.policy for group in groups], has_signal, is_solved, grading)
+        return _Sampled(draw, groups, [group.policy for group in groups], has_signal, is_solved, ungraded)
 
     def _give_up(self, step: int, ungraded: float, unrated: float) -> NoReturn:
         self._job.grader.missing.stop_if_failing(ungraded, f"step {step}")

@@ -25,7 +25,7 @@ from forkwise.core.types import Problem, Rollout, Verdict, as_messages
 from forkwise.methods.offline.rules import Candidates
 from forkwise.models.chat import ChatFormat
 from forkwise.rewards.grader import FAILING_PROBLEMS, Grader, without_call_policies
-from forkwise.rewards.mixed import FailingTasks, Grading, what_grades
+from forkwise.rewards.mixed import MixedGrader, what_grades
 from forkwise.rollouts import explorer_for
 from forkwise.runs.config import Config
 from forkwise.runs.migration import upgrade_config, upgrade_pool_identity, without_marks
@@ -156,7 +156,6 @@ class Pool:
         """Samples the missing chunks. Each depends only on the plan, so a resumed job produces the same pool."""
         plan, missing = distributed.on_rank_zero(functools.partial(self._begin, plan))
         samples, temperatures = plan.identity["number of samples"], plan.identity["temperature"]
-        failing_tasks = FailingTasks()
         for part in missing:
             indices = range(plan.problems)[part * plan.chunk : (part + 1) * plan.chunk]
             sampled = distributed.map_over_ranks(
@@ -169,8 +168,10 @@ class Pool:
                 verdicts = [rollout.verdict for each in sampled for rollout in each.hot + each.cold]
                 failed = distributed.on_rank_zero(functools.partial(grader.missing.failed_share, verdicts))
                 grader.missing.stop_if_failing(failed, f"problems {indices.start + 1:,} to {indices.stop:,}")
-            gradings = [Grading.of(each.problem, [r.verdict for r in each.hot + each.cold], grader) for each in sampled]
-            distributed.on_rank_zero(functools.partial(failing_tasks.check, gradings))
+            if isinstance(grader, MixedGrader):
+                shares = [grader.missing.failed_share([one.verdict for one in row.hot + row.cold]) for row in sampled]
+                shares = distributed.on_rank_zero(shares.copy)  # The other ranks have no responses.
+                grader.stop_if_a_task_fails(list(zip(problems[indices.start : indices.stop], shares, strict=True)))
             distributed.on_rank_zero(functools.partial(self._write, part, sampled))
             policy.sampler.release()
             if sampled:

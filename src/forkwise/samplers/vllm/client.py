@@ -14,13 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import httpx
-from pydantic import (
-    AliasChoices,
-    AliasPath,
-    BaseModel,
-    Field,
-    ValidationError,
-)
+from pydantic import AliasChoices, AliasPath, BaseModel, Field, ValidationError
 
 from forkwise.core import metrics
 from forkwise.core.credentials import masked, remember

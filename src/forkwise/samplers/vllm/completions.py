@@ -13,14 +13,7 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    Field,
-    FiniteFloat,
-    field_validator,
-    model_validator,
-)
+from pydantic import BaseModel, BeforeValidator, Field, FiniteFloat, field_validator, model_validator
 
 from forkwise.core.errors import UserError
 from forkwise.core.pictures import has_pictures
