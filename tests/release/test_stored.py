@@ -14,6 +14,9 @@ import pytest
 import torch
 
 import forkwise
+from forkwise.methods.registry import load_config
+from forkwise.runs.folder import RunFolder
+from forkwise.training.startup import load_problems
 from tests import command
 from tests.release.defaults import new_defaults
 from tests.release.files import FROZEN, RELEASES, holds, kill_selection, make_unanswerable, move_pool_here, read_lines
@@ -93,6 +96,38 @@ def test_a_run_whose_rows_are_now_ambiguous_resumes_with_the_setting_that_the_er
     with pytest.raises(forkwise.UserError, match=r"data\.prompt_column=prompt"):
         forkwise.train(out="runs/hdl", resume=True, steps=3)
     assert forkwise.train(out="runs/hdl", resume=True, steps=3, **{"data.prompt_column": "prompt"}).steps == 3
+
+
+def conversations():
+    """0.2.0 read every third row's `developer` as a role of its own, and skipped the calls that have no text."""
+    call = {"type": "function", "function": {"name": "add", "arguments": "{}"}}
+    calls = [{"role": "assistant", "content": None, "tool_calls": [call]}, {"role": "tool", "content": "3"}]
+    openings = [[], [{"role": "developer", "content": "Add."}], [{"role": "user", "content": "Hi."}, *calls]]
+    return [
+        {"prompt": [*openings[n % 3], {"role": "user", "content": f"What is 1 + {n}?"}], "answer": str(1 + n)}
+        for n in range(24)
+    ]
+
+
+@pytest.mark.parametrize("release", ["0.2.0"])
+def test_a_run_on_conversations_resumes_unless_its_file_was_edited(caplog):
+    run, rows = Path("runs/hdl"), conversations()
+    # What 0.2.0 held out of these rows, and what it stored of the others.
+    held_out, data = ["10", "11", "19", "23"], {"problems": 12, "digest": "215451e4109ec2ede3492f2d3e448ae7"}
+    inputs, config = run / "inputs.json", run / "config.toml"
+    inputs.write_text(json.dumps(json.loads(inputs.read_text()) | {"data": data}))
+    config.write_text(config.read_text().replace("held_out = 0.0", "held_out = 0.25"))
+
+    Path("train.jsonl").write_text("\n".join(map(json.dumps, rows)).replace('"Add."', '"Sum."', 1))
+    with pytest.raises(forkwise.UserError, match="its training data has changed"):
+        forkwise.train(out=run, resume=True)
+
+    Path("train.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    for steps in (2, 3):  # The second finds what the first has stored.
+        assert forkwise.train(out=run, resume=True, steps=steps).steps == steps
+    assert "Skipped 8 rows of train" in caplog.text and "now reach the model in the form" in caplog.text
+    _, [_, held] = load_problems(load_config(None, {}, base=RunFolder(run).stored_config()))
+    assert [problem.answer for problem in held.problems] == held_out
 
 
 def test_a_killed_run_goes_on_from_its_last_checkpoint_with_the_same_problems():

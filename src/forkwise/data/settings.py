@@ -153,11 +153,8 @@ class DataSettings(Settings):
     """The split to evaluate on: by default the only one, or `test`. If `eval` is unset, it is read from `train`."""
     held_out: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """The fraction of the distinct training problems that is set aside for evaluation."""
-    held_out_by: Literal["problem", "question", "0.2.0"] = "problem"
-    """With `question`, problems that differ only in system prompt or environment are held out together.
-
-    `0.2.0` is for the runs of earlier releases, which keep the problems that they held out.
-    """
+    held_out_by: Literal["problem", "question"] = "problem"
+    """With `question`, problems that differ only in system prompt or environment are held out together."""
     train_on_eval: bool = False
     """Also trains on the problems that are in an evaluation set. By default, they are left out."""
     limit: PositiveInt | None = None
@@ -172,6 +169,8 @@ class DataSettings(Settings):
     """Columns that are not recognised by their names, such as a `context` that isn't for the model."""
     verbatim: bool = False
     """Joins no other column to the prompt's, such as a story or `system`."""
+    earlier_rows: bool = False
+    """Keeps to the rows that 0.2.0 could read, and holds out those that it did. Its stored runs need this."""
     skip_images: bool = False
     """Skips each row that has an image, or reads its text alone if you name the prompt. Earlier releases did so."""
     fetch_images: bool | None = None

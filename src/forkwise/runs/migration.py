@@ -14,6 +14,7 @@ import json
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -21,7 +22,7 @@ from typing import Any
 from forkwise.core.chat_text import templated_turn
 from forkwise.core.references import AS_OBJECT
 from forkwise.core.types import Problem, as_messages
-from forkwise.data.identity import Sides, data_digest, hold_out, questions
+from forkwise.data.identity import Sides, hold_out, questions
 from forkwise.data.messages import as_prompt
 from forkwise.data.problem_sets import ProblemSet
 from forkwise.data.tables import LISTS, folded, unpacked, value_at
@@ -65,7 +66,8 @@ _GAPS: dict[int, dict[str, dict[str, Any]]] = {
             "skip_images": True,
             "as_messages": False,
             "train_on_eval": True,
-            "held_out_by": "0.2.0",
+            "held_out_by": "question",
+            "earlier_rows": True,
             "ignore_columns": [
                 *("system", "system_prompt", "history", "tools", "chat_template_kwargs"),
                 *("img", "picture", "photo", "image_url", "image_urls", "image_path", "image_paths", "image_1"),
@@ -168,6 +170,20 @@ def changed_prompts(
             *(len(reformed), reformed[0]),
         )
     return None
+
+
+def rows_of_0_2(data: ProblemSet) -> ProblemSet:
+    """Leaves out the rows whose messages 0.2.0 couldn't read, since a run's order and its digest depend on its rows."""
+    kept, skipped = [], []
+    for problem in data.problems:
+        if _messages_of_0_2(_prompt_cell(problem, data.columns.get("prompt", ""))[1]) is None:
+            skipped.append(f"{problem.origin}: forkwise 0.2.0 couldn't read its messages")
+        else:
+            kept.append(problem)
+    if not skipped or not kept:
+        return data
+    logger.warning("Skipped %d rows of %s, as this run did before. %s.", len(skipped), data.name, skipped[0])
+    return replace(data, problems=kept, skipped=[*data.skipped, *skipped])
 
 
 def hold_out_as_0_2(whole: ProblemSet, fraction: float) -> Sides:
@@ -330,24 +346,6 @@ def upgrade_weight_shapes(
 def upgrade_inputs(inputs: Record) -> Record:
     """Format 1 has no digests of the user's code."""
     return {"code": {}} | inputs if inputs["format"] == 1 else inputs
-
-
-def only_gains_rows(inputs: Mapping[str, Any], problems: Sequence[Problem], columns: str) -> bool:
-    """Returns whether a run's data is as it was, except for rows whose messages 0.2.0 couldn't read. Says so if it is.
-
-    Its digest covers only the rows that it read. `columns` holds the names of the prompts' columns.
-    """
-    if chose_rows_as_today(inputs):
-        return False
-    read = [each for each in problems if _messages_of_0_2(_prompt_cell(each, columns)[1]) is not None]
-    if inputs["data"] != {"problems": len(read), "digest": data_digest(read)}:
-        return False
-    logger.warning(
-        "This run now also trains on %d rows whose messages forkwise 0.2.0 skipped, so its problems come in another "
-        "order from here on.",
-        len(problems) - len(read),
-    )
-    return True
 
 
 def chose_rows_as_today(inputs: Mapping[str, Any] | None) -> bool:

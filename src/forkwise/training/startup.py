@@ -21,7 +21,7 @@ from forkwise.rewards.grader import Grader
 from forkwise.rewards.mixed import grader_for, scorers_of
 from forkwise.runs.config import Config
 from forkwise.runs.folder import RunFolder
-from forkwise.runs.migration import hold_out_as_0_2
+from forkwise.runs.migration import hold_out_as_0_2, rows_of_0_2
 from forkwise.tasks.base import Task, opened
 from forkwise.training.job import JobInputs, LoadedJob, model_settings
 from forkwise.training.method import methods_of
@@ -116,12 +116,13 @@ def load_problems(config: Config) -> tuple[ProblemSet | None, list[ProblemSet]]:
     instruction = "\n\n".join(filter(None, (method.instruction() for method in methods_of(config))))
 
     def finished(data: ProblemSet) -> ProblemSet:
+        data = rows_of_0_2(data) if config.data.earlier_rows else data
         data = _without_overlong(data, _excess_characters, MAX_PROMPT_CHARS, config.prompt, "Remove the row")
         if not instruction:
             return data
         return data.mapped(lambda problem: replace(problem, prompt=with_note(problem.prompt, instruction)))
 
-    split = hold_out_as_0_2 if config.data.held_out_by == "0.2.0" else None
+    split = hold_out_as_0_2 if config.data.earlier_rows else None
     train, evals = load_train_and_eval(config.task, config.data, config.prompt.system, split)
     return train and finished(train), [finished(each) for each in evals]
 
