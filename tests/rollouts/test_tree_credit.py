@@ -1,10 +1,12 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from forkwise import Response
 from forkwise.rollouts.credit import TreeCredit
-from tests.plain import group, rollout
+from tests.plain import chat, group, rollout
 
 
 def forked(*rewards, at=2):
@@ -30,6 +32,25 @@ def test_segments_run_between_a_roots_forks():
     first, middle = (1 / 6 + 1 / 6) / math.sqrt(3), (1 / 2 + 1 / 3) / math.sqrt(2)
     late = [first, middle, middle, 1 / 2]
     np.testing.assert_allclose(advantages(members), [late, [first] + [-1 / 2 - 2 / 3] * 3, late, [-1] * 4])
+
+
+def test_a_subdivided_segment_gives_each_line_its_share_by_length(tokenizer):
+    [x], [newline] = tokenizer.encode("x"), tokenizer.encode("\n")
+
+    def with_lines(member, *lengths):
+        tokens = tuple(token for length in lengths for token in (*[x] * (length - 1), newline))
+        return replace(member, response=Response("", tokens))
+
+    root = with_lines(rollout(1, length=10), 2, 3, 5)
+    fork = with_lines(rollout(0, length=12, parent=root, fork=5), 2, 3, 2, 2, 3)
+    fork.written[7:9] = False  # An observation.
+    members = [root, fork, with_lines(rollout(0), 4)]
+    samples = TreeCredit(subdivide=True).with_chat(chat(tokenizer)).assign([group(*members)])[0]
+    prefix = [2 / 5] * 2 + [3 / 5] * 3
+    shares = [prefix + [1] * 5, prefix + [2 / 5] * 4 + [3 / 5] * 3, [1] * 4]
+    for sample, whole, share in zip(samples, advantages(members), shares, strict=True):
+        assert whole.all()
+        np.testing.assert_allclose(sample.advantages, whole * share)
 
 
 def test_equal_rewards_and_a_group_of_one_give_exactly_zero():

@@ -4,21 +4,24 @@
 """
 
 import inspect
+import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
-from pydantic import Field, PositiveFloat
+from pydantic import Field, PositiveFloat, PrivateAttr
 
 from forkwise.core import metrics
 from forkwise.core.errors import UserError
 from forkwise.core.scheduling import run
 from forkwise.core.settings import Settings
-from forkwise.core.types import Floats, Group, Rollout, Sample
+from forkwise.core.types import Floats, Group, Indices, Rollout, Sample
 from forkwise.core.user_code import blaming
+from forkwise.models.chat import ChatFormat
+from forkwise.rollouts.signals.base import line_starts
 
 
 class Credit(ABC):
@@ -36,6 +39,10 @@ class Credit(ABC):
     def has_signal(self, group: Group) -> bool:
         """Returns whether a group has a learning signal: by default, whether its rewards differ."""
         return differ(member.verdict.reward for member in group.members)
+
+    def with_chat(self, chat: ChatFormat) -> "Credit":
+        """Returns this rule, ready for a policy whose tokens `chat` decodes."""
+        return self
 
 
 def assign_credit(credit: Credit, groups: Sequence[Group]) -> list[list[Sample]]:
@@ -128,9 +135,19 @@ class LeaveOneOutCredit(Credit, Settings):
 class TreeCredit(Credit, Settings):
     """Scores each segment between forks by the mean reward of the leaves below it. Forks train on their prefix too."""
 
+    subdivide: bool = False
+    """Divides each segment's advantage among its lines, by their lengths. Otherwise each token gets all of it."""
+
+    _chat: ChatFormat | None = PrivateAttr(None)
+
     @property
     def per_group(self) -> bool:
         return True
+
+    def with_chat(self, chat: ChatFormat) -> Self:
+        rule = self.model_copy()
+        rule._chat = chat
+        return rule
 
     def assign(self, groups: Sequence[Group]) -> list[list[Sample]]:
         return [self._assign(group.members) for group in groups]
@@ -143,13 +160,27 @@ class TreeCredit(Credit, Settings):
         for member, lineage, is_graded in zip(members, lineages, graded, strict=True):
             shared = np.array([_shared_length(lineage, other) for other in lineages])
             advantages, start, parent_value = np.zeros(len(member.tokens)), 0, 0.0
-            for end in np.unique(shared[shared > 0]) if is_graded else ():
+            ends = np.unique(shared[shared > 0])
+            for end in ends if is_graded else ():
                 leaves = rewards[graded & (shared >= end)]
                 value = leaves.mean()
                 advantages[start:end] = (value + (value - parent_value)) / math.sqrt(len(leaves))
                 start, parent_value = end, value
+            if self.subdivide:
+                assert self._chat
+                advantages *= _shares_of_lines(member, ends, self._chat)
             samples.append(Sample.of(member, advantages, member.written))
         return samples
+
+
+def _shares_of_lines(rollout: Rollout, ends: Indices, chat: ChatFormat) -> Floats:
+    """Returns, for each token, the fraction of its segment that its line takes up. Observations don't count."""
+    shares, lines = np.zeros(len(rollout.tokens)), line_starts(rollout, chat)
+    for start, end in itertools.pairwise([0, *ends]):
+        length = max(1, rollout.written[start:end].sum())
+        for first, last in itertools.pairwise([start, *lines[(start < lines) & (lines < end)], end]):
+            shares[first:last] = rollout.written[first:last].sum() / length
+    return shares
 
 
 def _lineage(rollout: Rollout) -> dict[Rollout, int]:

@@ -83,7 +83,7 @@ def assemble(job: LoadedJob, folder: RunFolder) -> None:
     if job.plan.offloads:
         job.policy.sampler.release()
     job.learners[MAIN_POLICY] = learner_for(job.model, config.loss, config.optim, job.plan.memory, config.sampling)
-    job.credits[MAIN_POLICY] = config.credit
+    job.credits[MAIN_POLICY] = config.credit.with_chat(job.chat)
     for method in methods_of(config):
         job.make_room_to_sample()
         method.assemble(job, folder)

@@ -28,7 +28,7 @@ def add_hinter(hints: HintSettings, job: LoadedJob) -> None:
     if not hints.frozen:
         fuse_if_it_pays(model, job.workloads.get(HINTER))
         job.learners[HINTER] = learner_for(model, hints.loss, hints.optim or config.optim, plan.memory, hints.sampling)
-        job.credits[HINTER] = hints.credit
+        job.credits[HINTER] = hints.credit.with_chat(chat)
 
 
 def outline_hinter(hints: HintSettings, config: Config, outline: Outline) -> None:
