@@ -52,7 +52,7 @@ def test_a_longer_probe_samples_an_answer_at_each_boundary(tokenizer):
     requests = list(policy.sampler.generations)
     assert [request.prefix for request in requests] == interrupted(root, policy)
     assert {request.sampling.temperature for request in requests} == {1}
-    assert len({request.seed for request in requests}) == 4
+    assert len({request.seed for request in requests}) == 1
     answers = plain.together(policy.sampler.generate, requests)
     beliefs = [
         [top(twin, request.prefix + answer.tokens[:length]) for length in range(3)]
@@ -61,6 +61,14 @@ def test_a_longer_probe_samples_an_answer_at_each_boundary(tokenizer):
     expected = [np.mean(list(map(divergence, *pair))) for pair in itertools.pairwise(beliefs)]
     np.testing.assert_allclose(found[:-1], expected, atol=1e-5)
     assert tally.counts["tokens_generated"] == 4 * 3
+
+
+def test_a_longer_probe_finds_no_shift_where_the_belief_is_the_same(tokenizer):
+    policy, _ = forking.twins("llama", tokenizer)
+    root = forking.chain(policy)
+    at = line_starts(root, policy.chat)[0]
+    scores = scheduling.run(Probe(length=4).score(root, np.array([at, at, at]), policy))
+    np.testing.assert_allclose(scores.values[:-1], 0, atol=1e-6)
 
 
 def test_the_probe_stops_where_the_answer_ends(tokenizer, monkeypatch):

@@ -95,9 +95,8 @@ class Probe(BeliefShift):
         own = root.verdict.answer or ("1" if length == 1 else "")
         answers = ["1", "-1"] if re.match(r"-?\d", own) else [own]
         cuts = self.interrupted(root, positions, policy.chat, answers, length + 1)
-        beliefs = await gather(
-            _read(cut, length, (*root.place, "probe", index), policy) for index, cut in enumerate(cuts)
-        )
+        # Every cut gets the same random numbers, so that a belief that hasn't changed samples the same answer.
+        beliefs = await gather(_read(cut, length, (*root.place, "probe"), policy) for cut in cuts)
         return shifts(beliefs, _mean_divergence, positions)
 
 
