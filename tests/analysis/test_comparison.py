@@ -37,6 +37,14 @@ def test_ratios_and_differences_are_those_of_a_paired_t_test():
     assert "tokens_trained" not in difference.ratios
 
 
+def test_environment_steps_are_compared_if_both_arms_have_them():
+    def playing(seconds):
+        return [point | {"environment_steps": point["seconds"] ** 2} for point in curve(seconds, 0, 0.5)]
+
+    assert paired.ratios(0.5, [playing(1), playing(2)], [playing(2), playing(4)])["environment_steps"].value == 0.25
+    assert "environment_steps" not in paired.ratios(0.5, [playing(1), playing(2)], [curve(2, 0, 0.5)] * 2)
+
+
 def test_equal_arms_are_told_apart_one_time_in_twenty():
     rng = random.Random(0)
 
@@ -101,7 +109,7 @@ def test_tuning_prefers_reaching_the_target_and_then_reaching_it_soon():
 
 
 def with_bounds(run, index, low, high):
-    costs = {cost: run[index][cost] for cost in paired.COSTS}
+    costs = {cost: run[index][cost] for cost in paired.costs_of([run])}
     return [*run[:index], costs | {"accuracy_low": low, "accuracy_high": high}, *run[index + 1 :]]
 
 

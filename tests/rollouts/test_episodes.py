@@ -144,8 +144,10 @@ def test_a_snapshot_saves_the_replay(tokenizer):
         playing = explorer(tally(environment, log := []), scripted(tokenizer, LINES))
         root = run(one_root(playing))
         log.clear()
-        run(one_fork(playing, root, root.response.turns[3].start))
+        with metrics.collect() as counted:
+            run(one_fork(playing, root, root.response.turns[3].start))
         calls[environment] = log
+        assert counted.counts["environment_steps"] == log.count("step")
     assert calls == {Tally: ["reset", *["step"] * 4, "close"], Saved: ["reset", "step", "close"]}
 
 

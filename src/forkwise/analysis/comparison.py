@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from forkwise.analysis import paired
-from forkwise.analysis.paired import COSTS, FIGURES, Curve, Estimate, Ratio
+from forkwise.analysis.paired import FIGURES, Curve, Estimate, Ratio
 
 Table = list[dict[str, str]]
 
@@ -85,7 +85,7 @@ def _summary(
     arm: str, curves: Sequence[Curve], tuned: dict[str, Any], target: float | None, has_finals: bool
 ) -> ArmSummary:
     reached = [costs for curve in curves if target and (costs := paired.cost_to(target, curve))]
-    means = {cost: fmean(each[cost] for each in reached) for cost in COSTS if reached}
+    means = {cost: fmean(each[cost] for each in reached) for cost in paired.costs_of(curves) if reached}
     ends = list(map(paired.final_point, curves))
     figures = [figure for figure in FIGURES if has_finals and all(figure in point for point in ends)]
     final = {figure: Estimate.of([point[figure] for point in ends]) for figure in figures}

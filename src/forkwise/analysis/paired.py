@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -14,7 +14,8 @@ Point = Mapping[str, float]
 `accuracy_low` and `accuracy_high` for figures. `exported` marks an earlier step that is the run's result."""
 Curve = Sequence[Point]
 
-COSTS = ("seconds", "tokens_generated", "tokens_trained")
+COSTS = ("seconds", "tokens_generated", "tokens_trained", "environment_steps")
+"""A point has the last only if the run has an environment."""
 FIGURES = ("accuracy", "ece", "brier")
 
 
@@ -64,6 +65,12 @@ def can_be_ranked(curve: Curve, target: float | None) -> bool:
     return not may_reach or "accuracy" in may_reach[0]
 
 
+def costs_of(curves: Iterable[Curve]) -> list[str]:
+    """Returns the names of the costs that all these runs have."""
+    starts = [curve[0] for curve in curves]
+    return [cost for cost in COSTS if all(cost in start for start in starts)]
+
+
 def cost_to(target: float, curve: Curve) -> dict[str, float] | None:
     """Returns the costs where the curve first reaches the target, by linear interpolation. None if it never does."""
     for before, after in itertools.pairwise([curve[0], *_ranked_points(curve)]):
@@ -71,7 +78,7 @@ def cost_to(target: float, curve: Curve) -> dict[str, float] | None:
             share = (
                 (target - before["accuracy"]) / (after["accuracy"] - before["accuracy"]) if after is not before else 0
             )
-            return {cost: before[cost] + share * (after[cost] - before[cost]) for cost in COSTS}
+            return {cost: before[cost] + share * (after[cost] - before[cost]) for cost in costs_of([curve])}
     return None
 
 
@@ -82,7 +89,7 @@ def ratios(target: float, arm: Sequence[Curve], baseline: Sequence[Curve]) -> di
         return {}
     bound: Literal["at least", "at most"] | None = "at least" if None in ours else "at most" if None in theirs else None
     found = {}
-    for cost in COSTS:
+    for cost in costs_of([*arm, *baseline]):
         own, other = (
             np.array([(reached or curve[-1])[cost] for reached, curve in zip(*side, strict=True)])
             for side in ((ours, arm), (theirs, baseline))
@@ -110,7 +117,7 @@ def sign_tests(target: float, arm: Sequence[Curve], baseline: Sequence[Curve]) -
         bool(cost_to(target, own)) - bool(cost_to(target, other)) for own, other in zip(arm, baseline, strict=True)
     ]
     more, fewer = leads.count(1), leads.count(-1)
-    sides = {cost: beats(baseline, arm, cost) - beats(arm, baseline, cost) for cost in COSTS}
+    sides = {cost: beats(baseline, arm, cost) - beats(arm, baseline, cost) for cost in costs_of([*arm, *baseline])}
     return sides | {"reached": _is_most(more, more + fewer) - _is_most(fewer, more + fewer)}
 
 

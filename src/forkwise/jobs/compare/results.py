@@ -43,12 +43,13 @@ def curve_of(lines: Sequence[Line]) -> list[dict[str, float]]:
         if "eval_accuracy" in line and line.get("dataset") != SET_ASIDE:
             evaluations[line["step"]].append(line | {"accuracy": line["eval_accuracy"]})
     steps = [line for line in lines if "tokens_trained" in line]
-    spent = [{"seconds": 0, "tokens_generated": sum(line.get("pool_tokens", 0) for line in steps), "tokens_trained": 0}]
+    costs = [cost for cost in COSTS if cost != "environment_steps" or any(cost in line for line in steps)]
+    spent = [dict.fromkeys(costs, 0) | {"tokens_generated": sum(line.get("pool_tokens", 0) for line in steps)}]
     for line in steps:  # A second policy's update has its own key, such as hinter/tokens_trained.
         trained = sum(value for key, value in line.items() if key.endswith("tokens_trained"))
-        spent.append({cost: spent[-1][cost] + (line | {"tokens_trained": trained})[cost] for cost in COSTS})
+        spent.append({cost: spent[-1][cost] + (line | {"tokens_trained": trained}).get(cost, 0) for cost in costs})
     return [
-        {"step": step} | _figures(sets) | {cost: round(spent[step][cost], 3) for cost in COSTS}
+        {"step": step} | _figures(sets) | {cost: round(spent[step][cost], 3) for cost in costs}
         for step, sets in evaluations.items()
     ]
 

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from forkwise.core import metrics
 from forkwise.core.errors import UserError
 from forkwise.core.pictures import inline_picture, is_image, joined, source_in
 from forkwise.core.types import Message, Problem, Response, as_messages
@@ -87,6 +88,7 @@ class Session:
         if errors and not turn.get("tool_calls") and not truncated:
             return Step(errors)
         action = self.action_in(turn | {"finish_reason": "length"} if truncated else turn)
+        metrics.count("environment_steps")
         step = await self._call(self.environment.step, action, responses=(turn["content"],))
         blame = self._user_call("step")
         if not isinstance(step, Step):
