@@ -17,6 +17,8 @@ from forkwise.core import metrics
 from forkwise.jobs.select import select
 from forkwise.methods.offline import selections
 from forkwise.methods.offline.rules import RESPONSE_RULES, TOKEN_RULES
+from forkwise.methods.offline.selecting import Funnel
+from forkwise.methods.offline.selections import Provenance
 from forkwise.tasks.math.arithmetic import ArithmeticTask
 from tests import scripted
 
@@ -44,6 +46,8 @@ def test_the_selection_is_paired_and_weighted_on_the_whole_pool(selected, pool_r
         "responses": len(rows),
         "response_tokens": sum(len(row["tokens"]) for row in rows),
         "supervised_tokens": sum(sum(row["mask"]) for row in rows),
+        "correct_tokens": sum(len(row["tokens"]) for row in rows if row["correct"]),
+        "supervised_correct_tokens": sum(sum(row["mask"]) for row in rows if row["correct"]),
     }
 
 
@@ -153,6 +157,14 @@ def test_a_damaged_part_is_named(selected, tmp_path):
     (tmp_path / "pool" / "part-000001.parquet").write_text("damaged")
     with pytest.raises(UserError, match=r"Can't read .*part-000001"):
         select(out=tmp_path, resume=True)
+
+
+@pytest.mark.parametrize(("rule", "supervised", "warns"), [("gist", 15, True), ("gist", 16, False), ("ets", 5, False)])
+def test_a_share_of_tokens_under_half_of_the_papers_is_warned_of(rule, supervised, warns, caplog):
+    funnel = Funnel(correct_tokens=100, supervised_correct_tokens=supervised)
+    Provenance("model", "tokenizer", {"tokens": {"kind": rule}}, funnel).warn_if_sparse()
+    assert (f"supervises {supervised}% of the tokens" in caplog.text) == warns
+    assert f"{supervised}% of their tokens" in str(funnel)
 
 
 def test_the_command_prints_the_funnel(selected, tmp_path):

@@ -112,6 +112,7 @@ def offline_examples(
         provenance = _provenance(selection)
         if offline.selection:
             _print_selection_rules(selection, provenance.rules, offline.rules())
+            provenance.warn_if_sparse()
     else:
         run.write_initial_config(config)
         provenance = prepare_selection(config, job, selection := Selection(folder / "selection"))

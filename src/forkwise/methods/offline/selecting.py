@@ -71,6 +71,9 @@ class Funnel:
     response_tokens: int = 0
     """The number of tokens that the policy wrote in the selected responses."""
     supervised_tokens: int = 0
+    correct_tokens: int = 0
+    """The number of those `response_tokens` that are in correct responses. A selection of format 1 has no count."""
+    supervised_correct_tokens: int = 0
 
     def add_sampled(self, candidates: Candidates) -> None:
         self.prompts += 1
@@ -82,16 +85,28 @@ class Funnel:
         self.eligible_prompts += 1
         for each in kept:
             self.responses += 1
-            self.response_tokens += int(each.rollout.written.sum())
-            self.supervised_tokens += int(each.mask.sum())
+            written, supervised = int(each.rollout.written.sum()), int(each.mask.sum())
+            self.response_tokens += written
+            self.supervised_tokens += supervised
+            if each.rollout.verdict.correct:
+                self.correct_tokens += written
+                self.supervised_correct_tokens += supervised
+
+    @property
+    def supervised_share(self) -> float | None:
+        """The share of correct responses' tokens that are supervised. BOLT's weights leave the others almost none."""
+        return self.supervised_correct_tokens / self.correct_tokens if self.correct_tokens else None
 
     def __str__(self) -> str:
-        return (
+        text = (
             f"prompts            {self.prompts:>12,}\n"
             f"eligible prompts   {self.eligible_prompts:>12,}\n"
             f"responses          {self.responses:>12,} of {self.candidates:,} sampled\n"
             f"supervised tokens  {self.supervised_tokens:>12,} of {self.response_tokens:,} in those responses"
         )
+        if self.supervised_share is not None:
+            text += f"\n  in correct ones  {self.supervised_share:>12.0%} of their tokens"
+        return text
 
 
 @dataclass

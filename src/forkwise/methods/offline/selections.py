@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import json
+import logging
 import mmap
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -30,8 +31,12 @@ from forkwise.runs.migration import upgrade_config, without_marks
 from forkwise.runs.trust import record_as_own
 from forkwise.samplers.policy import Policy
 
+logger = logging.getLogger(__name__)
+
 FORMAT = 2
-"""Format 2 adds the job's config, and the problems that were set aside."""
+"""Format 2 adds the job's config, the problems that were set aside, and the funnel's counts of correct tokens."""
+_PAPERS_SHARE = 0.31
+"""The share of a correct response's tokens that GIST supervises, in its paper's table 5."""
 _ROWS_AT_ONCE = 1024
 _SCHEMA = pa.schema([*POOL, ("mask", pa.list_(pa.bool_())), ("weight", pa.float64()), ("curvature", pa.float64())])
 _TRAINED_COLUMNS = ["problem", "prompt_tokens", "tokens", "mask", "weight"]
@@ -46,6 +51,15 @@ class Provenance:
     funnel: Funnel
     config: dict[str, Any] | None = None
     """The config of the job that selected, which says how to grade. Format 1 has none."""
+
+    def warn_if_sparse(self) -> None:
+        share = self.funnel.supervised_share
+        if self.rules["tokens"]["kind"] == "gist" and share is not None and share < _PAPERS_SHARE / 2:
+            logger.warning(
+                f"GIST's rule supervises {share:.0%} of the tokens in correct responses, where its paper has "
+                f"{_PAPERS_SHARE:.0%}. The model is sure of the rest, and nothing holds them in place while it trains. "
+                "Also try offline.tokens=all."
+            )
 
 
 @dataclass(frozen=True)
@@ -114,6 +128,7 @@ class Selection:
             distributed.on_rank_zero(lambda: writer.finish({"format": FORMAT, **asdict(made)}))
         if config.difficulty:
             terminal.say(stats.filter_summary())
+        made.warn_if_sparse()
         return made
 
     def unsolved(self) -> set[int]:
