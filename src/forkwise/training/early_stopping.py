@@ -26,7 +26,7 @@ def best_step_callbacks(settings: EvalSettings, sets: Sequence[str]) -> list[Cal
     metric for sets of its own gets what it asks for.
     """
     own = [name for name in sets if name != SET_ASIDE]
-    if settings.best_by and own:
+    if own and settings.best_by and (settings.metric or SET_ASIDE not in sets):
         return [BestStep(settings.best_by, ignored=[SET_ASIDE])]
     return [BestStep(settings.best_by or "accuracy", ignored=own)] if SET_ASIDE in sets else []
 

@@ -71,6 +71,7 @@ def older(selected, tmp_path):
     file = shutil.copytree(selected.folder, tmp_path / "older") / "train.parquet"
     provenance = json.loads(pq.read_metadata(file).metadata[b"forkwise"]) | {"format": 1}
     provenance.pop("config", None)
+    del provenance["funnel"]["correct_tokens"], provenance["funnel"]["supervised_correct_tokens"]
     pq.write_table(pq.read_table(file).replace_schema_metadata({"forkwise": json.dumps(provenance)}), file)
     return file.parent
 
@@ -94,7 +95,9 @@ def test_gist_exports_the_step_that_is_best_on_the_stored_prompts(
     assert len(set(recording.trained)) >= 9 and result.accuracy_after["set-aside"] == 1
 
 
-@pytest.mark.parametrize(("settings", "best_step"), [({}, 1), ({"eval.metric": "accuracy"}, 2)])
+@pytest.mark.parametrize(
+    ("settings", "best_step"), [({}, 1), ({"eval.patience": 3, "eval.every": 1}, 1), ({"eval.metric": "accuracy"}, 2)]
+)
 def test_the_jobs_own_sets_choose_only_if_it_names_a_metric(settings, best_step, job, with_set_aside, monkeypatch):
     script_evaluations(monkeypatch, {"set-aside": 1, "held-out": 2})
     recording, offline = Recording(), {"selection": str(with_set_aside)}

@@ -22,6 +22,7 @@ from forkwise.runs.callbacks import Callback, Run
 from forkwise.runs.folder import CHECKPOINT_FILES, RunFolder, step_name
 from forkwise.runs.merging import Table
 from forkwise.runs.records import read_status
+from forkwise.training.early_stopping import SET_ASIDE
 
 
 class Outcome(NamedTuple):
@@ -75,9 +76,10 @@ def train_run(job: Table, settings: Table, folder: Path, *callbacks: Callback) -
 
 def _curve_of_run(run: RunFolder) -> list[dict[str, float]]:
     """Marks an earlier step that was exported, unless the evaluation sets chose it: the best of many flatters."""
-    curve, status = curve_of(run.metrics()), run.status()
-    settings = (run.stored_config() or {}).get("eval", {})
-    if status and not (settings.get("metric") or settings.get("patience")):
+    lines, status = run.metrics(), run.status()
+    curve = curve_of(lines)
+    names_a_metric = (run.stored_config() or {}).get("eval", {}).get("metric")
+    if status and not names_a_metric and any(line.get("dataset") == SET_ASIDE for line in lines):
         for point in curve[:-1]:
             if point["step"] == status["exported_step"]:
                 point["exported"] = 1
