@@ -87,6 +87,14 @@ def test_new_data_and_sampling_replace_a_runs_own(job, sums, monkeypatch):
     assert (found["truncated"], found["response_tokens"]) == pytest.approx((1, 3))
 
 
+def test_new_data_is_asked_as_the_run_asked_its_own(job, sums, monkeypatch):
+    scripted.sums(monkeypatch)
+    run = train(**job | {"steps": 1, "data.prompt_template": "Please: {{ prompt }}"}).folder
+    assert all("Please: " in str(line["prompt"]) for line in responses(evaluate(model=run, data=sums[1])))
+    by_column = evaluate(model=run, data={"eval": sums[1], "prompt_column": "prompt"})
+    assert not any("Please: " in str(line["prompt"]) for line in responses(by_column))
+
+
 def test_results_are_never_overwritten(asked):
     asked |= {"data.limit": 1}
     first, second = evaluate(**asked), evaluate(**asked)

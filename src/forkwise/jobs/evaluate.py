@@ -37,6 +37,11 @@ FORMAT = 2
 _RESULTS, _RESPONSES = "results.json", "responses.jsonl"
 _INHERITED = ("format", "method", "seed", "memory", *RESPONSE_TABLES)
 """The tables inherited from a run. Training parts, such as the credit rule, are left out, so they need not load."""
+_OF_THE_RUNS_SOURCES = {
+    *("train", "eval", "weights", "subset", "split", "eval_split", "held_out", "limit"),
+    *("earlier_rows", "skip_images", "fetch_images"),
+}
+"""The keys of `[data]` that say which rows a run read. The others say how a row becomes a problem."""
 
 
 @dataclass(frozen=True)
@@ -124,7 +129,9 @@ def _inherited(run: Table, given: Table) -> Table:
         run = _without(run, {"reward"})
     data, replaced = run.get("data", {}), {"metric", *given.get("sampling", {})}
     if "eval" in given["data"]:
-        data = {key: value for key, value in data.items() if key.endswith("_column")}
+        data = _without(data, _OF_THE_RUNS_SOURCES)
+        if given["data"].keys() & {"prompt_column", "prompt_template"}:  # Either replaces the other.
+            data = _without(data, {"prompt_column", "prompt_template"})
         replaced.add("limit")
     # An exported adapter records which base it has, and how that was quantised. A merged model is not rounded again.
     model = _without(run.get("model", {}), {"lora", "device", "tokenizer", "quantize"})
