@@ -192,6 +192,11 @@ class SequenceClipped(Clipped):
 class ResponseClipped(Clipped):
     """RLOO's: all tokens of a response share its importance ratio, the product of their own ratios."""
 
+    clip_low: NonNegativeFloat = 0.2
+    """A response's importance ratio is clipped below at 1 minus this."""
+    clip_high: NonNegativeFloat = 0.2
+    """A response's importance ratio is clipped above at 1 plus this."""
+
     def _log_ratios(self, tokens: LossInputs) -> Tensor:
         sums = _response_sums((tokens.logprobs - tokens.old_logprobs).detach(), tokens.samples)
         return sums + (tokens.logprobs - tokens.logprobs.detach())

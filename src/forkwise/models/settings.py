@@ -54,7 +54,9 @@ class ModelSettings(Settings):
     merge_adapter: bool = False
     """Merges the LoRA adapter into the base model on export."""
     train_vision: bool | None = None
-    """Also trains a vision model's image encoder and projector, which are frozen by default. It rules out LoRA."""
+    """Also trains a vision model's image encoder and projector, which are frozen by default. It rules out LoRA and
+    vLLM.
+    """
     processor_args: dict[str, Any] | None = None
     """Settings of a vision model's image processor, such as `do_image_splitting`. An export keeps them."""
     device: str = "auto"
