@@ -97,7 +97,7 @@ def learning(options):
 
 
 def ahead(options):
-    """Trains on the study's chains of sums, at the rate that the study chose, and stops well below full accuracy."""
+    """Trains on chains of sums, at a rate that suits both methods, and stops well below full accuracy."""
     if not (start := options.out / "starts" / "slips").exists():
         starts.teach(Slips(), start)
     methods = {"grpo": {"rollout.group_size": 16}, "hdl": {"rollout.signal": {"kind": "hindsight", "max_tokens": 8}}}
