@@ -1,7 +1,7 @@
 """Makes each bed's starting model, and checks its gates. It trains no arm: `forkwise compare` does.
 
 python -m benchmarks.study
-python -m forkwise compare benchmarks/study/hdl.toml --out runs/study/hdl    # and the five others
+python -m forkwise compare benchmarks/study/hdl.toml --out runs/study/hdl    # and the six others
 python -m benchmarks.study.tables runs/study
 """
 
@@ -35,20 +35,14 @@ def gates_of(job):
 
 
 def pool_gates(job):
-    """Samples GIST's pool, and makes each offline arm's selection from it."""
-    pool = forkwise.select(**job, offline={"chunk": 64, "validation": 0}, out=STARTS / "pool")
-    everything = {"pool": str(pool.folder), "prompts": "all", "tokens": "all"}
-    forkwise.select(offline=everything | {"responses": "all"}, out=STARTS / "pool-bolt")
-    forkwise.select(offline={"pool": str(pool.folder), "tokens": "all"}, out=STARTS / "pool-unmasked")
-    correct = forkwise.select(
-        offline=everything | {"responses": "rft", "weights": "uniform"}, out=STARTS / "pool-correct"
-    )
-    check = {"method": "sft", "offline.selection": str(correct.folder), "optim.lr": 5e-4, "steps": 20, "seed": 2000}
-    trained = forkwise.train(**job | check, out=STARTS / "pool-check", resume=True)
-    gain = trained.accuracy_after["held-out"] - trained.accuracy_before["held-out"]
+    """Samples GIST's pool, and makes each arm's selection from it. The baselines leave out the end token too."""
+    pool = forkwise.select(**job, offline={"chunk": 64, "validation": 2 / 3}, out=STARTS / "pool")
+    unmasked = {"pool": str(pool.folder), "tokens": {"kind": "all", "end": False}}
+    forkwise.select(offline=unmasked, out=STARTS / "pool-unmasked")
+    forkwise.select(offline=unmasked | {"prompts": "all", "responses": "all"}, out=STARTS / "pool-all")
     return [
-        Gate("eligible prompts", pool.funnel.eligible_prompts, low=1500),
-        Gate("accuracy that 20 steps of plain rejection sampling add", gain, low=0.05),
+        Gate("eligible prompts, of 64", pool.funnel.eligible_prompts, low=32),
+        Gate("supervised share of the correct responses' tokens", pool.funnel.supervised_share, low=0.25, high=0.4),
     ]
 
 
@@ -57,7 +51,7 @@ def teacher_gates(job):
     lessons = {"method": "sft", "problems_per_step": 32, "optim.lr": 1e-3, "steps": 64, "eval.every": 0, "seed": 2000}
     teacher = forkwise.train(**job | lessons, out=STARTS / "teacher", resume=True)
     return [
-        Gate("the student's accuracy", teacher.accuracy_before["held-out"], high=0.5),
+        Gate("the student's accuracy", teacher.accuracy_before["held-out"], high=0.05),
         Gate("the teacher's accuracy", teacher.accuracy_after["held-out"], low=0.95),
     ]
 
@@ -66,9 +60,9 @@ def main(methods):
     for method in methods:
         job = read_toml(Path(__file__).with_name(f"{method}.toml"))
         del job["compare"]
-        gates = gates_of(job) + (pool_gates(job) if method == "gist" else [])
-        if method == "distill":  # It shares HDL's bed, whose own gate is about forks.
-            gates = teacher_gates(job)
+        gates = gates_of(job)
+        if prepare := {"gist": pool_gates, "distill": teacher_gates}.get(method):
+            gates += prepare(job)
         (STARTS / f"{method}.json").write_text(json.dumps([gate._asdict() for gate in gates]))
         for gate in gates:
             print(f"{method}: {gate.name} is {gate.value:.4g}, which {'passes' if gate.passed else 'FAILS'}")

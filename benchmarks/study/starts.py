@@ -18,7 +18,7 @@ _WORD = tokenizers.Regex(r"<[^>]*>| ?[^\s<]+|\s")
 def teach(bed, folder):
     """A lesson's given text is masked. It is not `sft`, whose prompts always end in the chat template's own text."""
     rng = random.Random(0)
-    tokenizer = _tokenizer("".join(bed.lesson(rng)) for _ in range(5000))
+    tokenizer = _tokenizer(("".join(bed.lesson(rng)) for _ in range(5000)), bed.chat_template)
     torch.manual_seed(0)
     ids = {"vocab_size": len(tokenizer), "bos_token_id": None, "eos_token_id": tokenizer.eos_token_id}
     config = transformers.LlamaConfig(
@@ -46,14 +46,14 @@ def _batch(lessons, tokenizer):
     return tokens, pad_sequence(labels, batch_first=True, padding_value=-100)
 
 
-def _tokenizer(texts):
+def _tokenizer(texts, template):
     """Each word is one token, and so is each method's whole instruction."""
     instructions = [hindsight.INSTRUCTION, strategy.INSTRUCTION]
     splitter = tokenizers.pre_tokenizers.Split(_WORD, "isolated")
     texts = (text.removeprefix(instructions[0]).removeprefix(instructions[1]) for text in texts)
-    words = ["<end>", "<unk>", " ", *sorted({word for text in texts for word, _ in splitter.pre_tokenize_str(text)})]
+    seen = {word for text in texts for word, _ in splitter.pre_tokenize_str(text)}
+    words = ["<end>", "<unk>", " ", *sorted(seen - {"<end>"})]
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, "<unk>"))
     backend.pre_tokenizer, backend.decoder = splitter, tokenizers.decoders.Fuse()
     backend.add_tokens(instructions)
-    template = "{% for message in messages %}{{ message.content }}\n{% endfor %}"
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>", chat_template=template)

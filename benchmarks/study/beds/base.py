@@ -1,4 +1,4 @@
-"""What every bed has, and the sums that four of them share."""
+"""What every bed has, and the sums that most of them share."""
 
 import random
 from abc import abstractmethod
@@ -28,6 +28,7 @@ class Bed(forkwise.Task):
     eval_size: int = 256
 
     needs_answer: ClassVar[bool] = False
+    chat_template: ClassVar[str] = "{% for message in messages %}{{ message.content }}\n{% endfor %}"
 
     @abstractmethod
     def row(self, rng):
@@ -37,9 +38,9 @@ class Bed(forkwise.Task):
     def lesson(self, rng):
         """Returns an example for the starting model: the text that it is given, and the text that it learns."""
 
-    @abstractmethod
     async def gates(self, explorers):
         """Measures the starting model, with an explorer for each held-out problem."""
+        return []
 
     def generate(self, split):
         rng, rows = random.Random(0), {}

@@ -1,6 +1,7 @@
 """HiLL's bed: four of six operations must be skipped, which the model seldom does unless a hint tells it to."""
 
 from statistics import fmean
+from typing import ClassVar
 
 from benchmarks.study.beds.base import LABELS, Gate, Sums, exact, worked
 from forkwise.core.scheduling import gather
@@ -13,8 +14,10 @@ _UNHINTED = 0.11
 
 
 class Rules(Sums):
+    skipped: ClassVar[int] = 4
+
     def prompt(self, rng):
-        capitals = rng.sample(LABELS[:6], 4)
+        capitals = rng.sample(LABELS[:6], self.skipped)
         labels = (label.upper() if label in capitals else label for label in LABELS[:6])
         return "".join(f" {label}{rng.randrange(1, 10)}" for label in labels) + f" from {rng.randrange(10)}"
 
@@ -43,3 +46,13 @@ class Rules(Sums):
             Gate("pass@64 with no hint", fmean(any(each.verdict.correct for each in own) for own in groups), high=0.05),
             Gate("accuracy with the best hint", fmean(await gather(map(hinted, explorers))), low=0.2, high=0.6),
         ]
+
+
+class FewerRules(Rules):
+    """Distillation's bed. With only two operations to skip, the model is right just often enough for GRPO to learn."""
+
+    skipped = 2
+
+    async def gates(self, explorers):
+        """This bed's gates are measured with its teacher."""
+        return []

@@ -57,8 +57,8 @@ class Provenance:
         if self.rules["tokens"]["kind"] == "gist" and share is not None and share < _PAPERS_SHARE / 2:
             logger.warning(
                 f"GIST's rule supervises {share:.0%} of the tokens in correct responses, where its paper has "
-                f"{_PAPERS_SHARE:.0%}. The model is sure of the rest, and nothing holds them in place while it trains. "
-                "Also try offline.tokens=all."
+                f"{_PAPERS_SHARE:.0%}. So few tokens may teach little, and leave the rest free to drift. "
+                "Also try offline.weights=uniform, and offline.tokens=all."
             )
 
 
