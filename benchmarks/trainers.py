@@ -28,7 +28,7 @@ RECIPES = {
         "rollout": {"continuations": [2], "signal": "surprisal", "candidates": "tokens"},
     },
 }
-"""What each of our trainers changes in the job. `forks` has the quickstart's groups."""
+"""What each of our trainers changes in the job. `forks` has 2 roots with 2 forks each."""
 SHAPES = Path(__file__).parents[1] / "examples" / "shapes.py"
 HYBRID = {
     "vocab_size": 32_000,

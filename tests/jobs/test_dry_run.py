@@ -71,7 +71,7 @@ def test_a_job_that_does_not_fit_is_refused_and_told_what_would_help(job, ask):
 
 def test_a_recipe_gives_its_settings(random_model, tmp_path):
     run = dry_run("quickstart", {"model": random_model(), "task.train_size": 8, "out": tmp_path / "run"})
-    assert (run.settings["method"], run.steps, run.problems) == ("hdl", 12, 8)
+    assert (run.settings["method"], run.steps, run.problems) == ("grpo", 12, 8)
 
 
 def needs_a_column(completions, difficulty, **_):
