@@ -215,13 +215,21 @@ def test_a_mistake_is_named_before_any_run(settings, message, one_layer_model, t
     assert not Path(tmp_path, "out/runs").exists()
 
 
-@pytest.mark.parametrize(("chosen_by", "final"), [({}, 0.6), ({"eval.metric": "accuracy"}, 0.1)])
-def test_an_arms_result_is_the_step_that_other_prompts_chose(tmp_path, chosen_by, final):
+@pytest.mark.parametrize(
+    ("chosen_by", "sets", "final"),
+    [
+        ({}, ["test", "set-aside"], 0.6),
+        ({"eval.patience": 1}, ["test", "set-aside"], 0.6),
+        ({"eval.patience": 1}, ["test"], 0.1),
+        ({"eval.metric": "accuracy"}, ["test", "set-aside"], 0.1),
+    ],
+)
+def test_an_arms_result_is_the_step_that_other_prompts_chose(tmp_path, chosen_by, sets, final):
     run = RunFolder(tmp_path)
     run.write_config(load_config(None, chosen_by))
     for step, accuracy in enumerate([0.3, 0.6, 0.1]):
         costs = [{"step": step, "seconds": 1, "tokens_generated": 0, "tokens_trained": 1}] if step else []
-        run.append_metrics([*costs, {"step": step, "dataset": "test", "eval_accuracy": accuracy}])
+        run.append_metrics([*costs, *({"step": step, "dataset": name, "eval_accuracy": accuracy} for name in sets)])
     status = {"format": 1, "state": "finished", "step": 2, "steps": 2, "exported_step": 1, "stopped_early": False}
     (tmp_path / "status.json").write_text(json.dumps(status))
     curve = train_run({}, {}, tmp_path).curve

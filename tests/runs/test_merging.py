@@ -35,8 +35,8 @@ def test_hdls_three_layouts_have_16_rollouts(roots, continuations):
 
 
 def test_another_method_replaces_a_recipes_algorithm_and_keeps_its_job():
-    own, other = (load_config("quickstart", {"method": method}) for method in (None, "grpo"))
-    assert other.rollout == load_config(None, {}).rollout != own.rollout
+    own, other = (load_config("quickstart", {"method": method}) for method in (None, "dr-grpo"))
+    assert other.rollout == load_config(None, {"method": "dr-grpo"}).rollout != own.rollout
     assert (other.model, other.optim, other.steps) == (own.model, own.optim, own.steps)
 
 
