@@ -176,9 +176,10 @@ def test_a_pool_is_paid_for_at_the_start_and_a_hinters_tokens_count():
     lines = [{"step": 0, "eval_accuracy": 0.1}, {"step": 1, "pool_tokens": 900, **step}]
     lines += [{"step": 2, "hinter/tokens_trained": 3, **step}, {"step": 2, "eval_accuracy": 0.2}]
     assert [(each["tokens_generated"], each["tokens_trained"]) for each in curve_of(lines)] == [(900, 0), (900, 13)]
-    assert "environment_steps" not in curve_of(lines)[-1]
     lines[2] |= {"environment_steps": 7}
-    assert [each["environment_steps"] for each in curve_of(lines)] == [0, 7]
+    assert "environment_steps" not in curve_of(lines)[-1]
+    lines[1] |= {"environment_steps": 2}
+    assert [each["environment_steps"] for each in curve_of(lines)] == [0, 9]
 
 
 def test_a_point_has_only_bounds_if_one_of_its_sets_has():

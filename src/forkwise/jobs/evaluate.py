@@ -39,9 +39,9 @@ _INHERITED = ("format", "method", "seed", "memory", *RESPONSE_TABLES)
 """The tables inherited from a run. Training parts, such as the credit rule, are left out, so they need not load."""
 _OF_THE_RUNS_SOURCES = {
     *("train", "eval", "weights", "subset", "split", "eval_split", "held_out", "limit"),
-    *("earlier_rows", "skip_images", "fetch_images"),
+    *("earlier_rows", "fetch_images"),
 }
-"""The keys of `[data]` that say which rows a run read. The others say how a row becomes a problem."""
+"""The keys of `[data]` that say which rows a run read, or trust them. The others say how a row becomes a problem."""
 
 
 @dataclass(frozen=True)

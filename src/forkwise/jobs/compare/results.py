@@ -43,7 +43,8 @@ def curve_of(lines: Sequence[Line]) -> list[dict[str, float]]:
         if "eval_accuracy" in line and line.get("dataset") != SET_ASIDE:
             evaluations[line["step"]].append(line | {"accuracy": line["eval_accuracy"]})
     steps = [line for line in lines if "tokens_trained" in line]
-    costs = [cost for cost in COSTS if cost != "environment_steps" or any(cost in line for line in steps)]
+    counts_environment = bool(steps) and "environment_steps" in steps[0]  # A run that 0.2.0 began has no whole count.
+    costs = [cost for cost in COSTS if cost != "environment_steps" or counts_environment]
     spent = [dict.fromkeys(costs, 0) | {"tokens_generated": sum(line.get("pool_tokens", 0) for line in steps)}]
     for line in steps:  # A second policy's update has its own key, such as hinter/tokens_trained.
         trained = sum(value for key, value in line.items() if key.endswith("tokens_trained"))

@@ -58,7 +58,7 @@ class Provenance:
             logger.warning(
                 f"GIST's rule supervises {share:.0%} of the tokens in correct responses, where its paper has "
                 f"{_PAPERS_SHARE:.0%}. So few tokens may teach little, and leave the rest free to drift. "
-                "Also try offline.weights=uniform, and offline.tokens=all."
+                "Compare with a selection from the same pool that has offline.tokens=all."
             )
 
 
