@@ -152,7 +152,7 @@ def test_a_function_that_always_hangs_stops_the_job_before_every_call_has_timed_
     grading = grader(judge(hangs, "loop", timeout=0.05, concurrency=16))
     with pytest.raises(UserError, match="64 calls in a row timed out"):
         run(gather(grading.grade(Problem("?", origin=f"row {row}"), [Response("a")] * 8) for row in range(64)))
-    assert len(calls) < 64 * 8  # Calls go on until the error reaches the main thread, which cancels the rest.
+    assert len(calls) < 128
 
 
 @each_place
